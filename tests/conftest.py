@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.needs import NO_SHARED_DATA
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("all") and NO_SHARED_DATA not in report.longrepr[2]:
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]} (--all forbids skipping)"
+    return report
