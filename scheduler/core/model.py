@@ -1,8 +1,11 @@
 """What a policy sees (a snapshot) and what it answers (a plan). Times are seconds on the caller's clock."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+
+from scheduler.core.speed import SpeedCurve
 
 WHOLE_GPU = 1000
 
@@ -14,6 +17,8 @@ class Demand:
     gpu_milli: int = 0
     cpu_milli: int = 0
     memory: int = 0
+    # Bytes on each of its devices.
+    gpu_memory: int = 0
 
     @property
     def device_count(self) -> int:
@@ -43,6 +48,28 @@ class NodeView:
     store: str = ""
     # Why nothing new may be placed here, in a word ("draining"); empty when it may.
     closed: str = ""
+    labels: frozenset[tuple[str, str]] = frozenset()
+    # Each is "key" or "key=value". Only replicas that tolerate them all are placed here.
+    taints: frozenset[str] = frozenset()
+    rack: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """Where a replica may go."""
+
+    # Any of these; empty for any model.
+    gpu_models: frozenset[str] = frozenset()
+    # All of these.
+    labels: frozenset[tuple[str, str]] = frozenset()
+    # A whole taint, or its key for any value.
+    tolerations: frozenset[str] = frozenset()
+
+    def tolerates(self, taint: str) -> bool:
+        return taint in self.tolerations or taint.partition("=")[0] in self.tolerations
+
+    def allows(self, node: NodeView) -> bool:
+        return self.labels <= node.labels and (not node.taints or all(map(self.tolerates, node.taints)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +90,15 @@ class RoleView:
     min: int = 1
     max: int = 1
     count: int = 1
+    # The only sizes it can run at, ascending from `min` to `max`; empty for every size between them.
+    sizes: tuple[int, ...] = ()
+    constraints: Constraints = Constraints()
+
+    @property
+    def allowed_sizes(self) -> Sequence[int]:
+        if self.sizes and self.min < self.max:
+            return self.sizes
+        return range(self.min, self.max + 1)
 
 
 class Phase(StrEnum):
@@ -88,6 +124,71 @@ class JobView:
     # Nodes it failed on: used only if it fits nowhere else.
     avoid: frozenset[int] = frozenset()
 
+    # Asynchronous parameter-server training: workers come and go while the rest run on.
+    resizes_in_place: bool = False
+    # Workers removed in place that have not gone yet. They are no longer in `slots`.
+    leaving: tuple[Slot, ...] = ()
+    # The job that it last stopped or shrank for, until that job gets the room.
+    beneficiary: int | None = None
+    # The size that a Resize told it to restart at, until it has started again.
+    target: int | None = None
+    # When its stopping or leaving replicas are overdue, and their room is no longer counted on.
+    gone_by: float = math.inf
+
+    # When it last joined the line; None for `submitted_at`.
+    queued_at: float | None = None
+    # When it got its present slots, by a start or a resize in place.
+    placed_at: float = 0.0
+    # When this attempt reported its first step; None if it has not.
+    first_step_at: float | None = None
+    # What it had used before `placed_at` (so far, if it waits), over all attempts.
+    run_seconds: float = 0.0
+    gpu_seconds: float = 0.0
+    # Running time allowed, over all attempts.
+    time_limit: float = math.inf
+    # Seconds of progress that a restart has been seen to cost it; None for the default.
+    restart_cost: float | None = None
+    # Declared, else learned; None before anything is known.
+    speed: SpeedCurve | None = None
+    # It was killed before it could save, and has not checkpointed since.
+    missed_save: bool = False
+
+    @property
+    def elastic_role(self) -> RoleView | None:
+        for role in self.roles:
+            if role.min < role.max:
+                return role
+        return None
+
+    @property
+    def waiting_since(self) -> float:
+        return self.submitted_at if self.queued_at is None else self.queued_at
+
+    def counts(self, size: int | None = None) -> tuple[int, ...]:
+        """Replicas of each role with the elastic one at `size`, or at its least."""
+        return tuple([role.min if size is None or role.min == role.max else size for role in self.roles])
+
+    def gpu_milli(self, size: int | None = None) -> int:
+        total = 0
+        for role in self.roles:
+            total += role.demand.gpu_milli * (role.min if size is None or role.min == role.max else size)
+        return total
+
+
+@dataclass(frozen=True, slots=True)
+class QueueView:
+    """A team's share of the GPUs. A queue that a snapshot does not list has these defaults."""
+
+    name: str
+    # Guaranteed: the queue takes this much back from borrowers.
+    quota_milli: int = 0
+    # How far it may go beyond its quota; None for no limit.
+    borrow_limit_milli: int | None = None
+    # Its part of what is lent, relative to other queues.
+    weight: float = 1.0
+    # The most that one owner may hold in it; None for no limit.
+    user_limit_milli: int | None = None
+
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
@@ -96,6 +197,7 @@ class Snapshot:
     jobs: tuple[JobView, ...]
     # Room that no live job owns but that is not free: replicas not yet known to be gone.
     stranded: tuple[Slot, ...] = ()
+    queues: tuple[QueueView, ...] = ()
 
 
 class StopCause(StrEnum):
@@ -124,6 +226,11 @@ class Resize:
     replicas: int
     # Who gets the room that a shrink frees; None when the job grows.
     beneficiary: int | None = None
+    # Why it shrinks; None when nobody takes the room.
+    cause: StopCause | None = None
+    # For a job that resizes in place. With both empty, the job stops and starts again at `replicas`.
+    added: tuple[Slot, ...] = ()
+    removed: tuple[Slot, ...] = ()
 
 
 @dataclass(slots=True)
@@ -133,3 +240,22 @@ class Plan:
     resizes: list[Resize] = field(default_factory=list)
     # A sentence for each job that goes on waiting.
     reasons: Mapping[int, str] = field(default_factory=dict)
+    # Where jobs will go once the room being freed is free. Nothing to act on: a later plan starts them.
+    holds: dict[int, tuple[Slot, ...]] = field(default_factory=dict)
+    # When time alone may next change the decision.
+    revisit_at: float = math.inf
+
+    @property
+    def acts(self) -> bool:
+        return bool(self.starts or self.stops or self.resizes)
+
+
+def count_role(slots: Sequence[Slot], role: RoleView) -> int:
+    return [slot.role for slot in slots].count(role.name)
+
+
+def total_gpu_milli(slots: Sequence[Slot]) -> int:
+    total = 0
+    for slot in slots:
+        total += slot.demand.gpu_milli
+    return total

@@ -1,0 +1,52 @@
+"""Pure scheduling decisions: a snapshot goes in and a plan comes out."""
+
+from scheduler.core.decision import POLICIES, decide
+from scheduler.core.invariants import InvariantError, check_invariants
+from scheduler.core.model import (
+    WHOLE_GPU,
+    Constraints,
+    Demand,
+    DeviceView,
+    JobView,
+    NodeView,
+    Phase,
+    Plan,
+    QueueView,
+    Resize,
+    RoleView,
+    Slot,
+    Snapshot,
+    Start,
+    Stop,
+    StopCause,
+)
+from scheduler.core.settings import Settings
+from scheduler.core.shortage import never_fits
+from scheduler.core.speed import SpeedCurve, learn_speed
+
+__all__ = [
+    "POLICIES",
+    "WHOLE_GPU",
+    "Constraints",
+    "Demand",
+    "DeviceView",
+    "InvariantError",
+    "JobView",
+    "NodeView",
+    "Phase",
+    "Plan",
+    "QueueView",
+    "Resize",
+    "RoleView",
+    "Settings",
+    "Slot",
+    "Snapshot",
+    "SpeedCurve",
+    "Start",
+    "Stop",
+    "StopCause",
+    "check_invariants",
+    "decide",
+    "learn_speed",
+    "never_fits",
+]

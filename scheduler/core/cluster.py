@@ -1,0 +1,185 @@
+"""Free room across the nodes, indexed so that finding a place does not mean visiting them all."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple
+
+from scheduler.core.fragmentation import Mix
+from scheduler.core.model import JobView, NodeView, RoleView, Slot
+from scheduler.core.room import Room
+
+
+class Domain(NamedTuple):
+    """Nodes that one gang may span. None stands for any."""
+
+    pool: str
+    store: str | None = None
+    rack: str | None = None
+
+
+class Layout:
+    """What stays the same through a pass: how the nodes group, and which shapes of replica are common."""
+
+    def __init__(
+        self, nodes: Iterable[NodeView], usual_roles: Callable[[], Iterable[RoleView]] = tuple
+    ) -> None:
+        self.nodes = {node.id: node for node in nodes}
+        self._usual_roles = usual_roles
+        groups: dict[tuple[str, str, str], list[int]] = {}
+        for node in self.nodes.values():
+            groups.setdefault((node.pool, node.store, node.rack), []).append(node.id)
+        self.members: dict[Domain, set[int]] = {}
+        self.racks: dict[Domain, list[Domain]] = {}
+        for (pool, store, rack), ids in sorted(groups.items()):
+            for domain in (Domain(pool), Domain(pool, store)):
+                self.members.setdefault(domain, set()).update(ids)
+                if rack:
+                    within = domain._replace(rack=rack)
+                    if within not in self.members:
+                        self.racks.setdefault(domain, []).append(within)
+                    self.members.setdefault(within, set()).update(ids)
+        self._pools = [domain for domain in self.members if domain.store is None and domain.rack is None]
+        self._stores = [domain for domain in self.members if domain.store is not None and domain.rack is None]
+
+    @cached_property
+    def mix(self) -> Mix:
+        return Mix(self._usual_roles())
+
+    def domains(self, job: JobView) -> list[Domain]:
+        pool, store = job.pool, job.store
+        if job.slots and (home := self.nodes.get(job.slots[0].node)):
+            pool, store = home.pool, home.store
+        return [
+            domain
+            for domain in (self._stores if job.checkpoints else self._pools)
+            if pool in (None, domain.pool) and (domain.store is None or store in (None, domain.store))
+        ]
+
+
+class Cluster:
+    def __init__(self, layout: Layout, rooms: dict[int, Room] | None = None) -> None:
+        self.layout = layout
+        self.rooms = rooms or {node.id: Room(node) for node in layout.nodes.values()}
+        # Every node that has changed, in order. Each index remembers how far it has read.
+        self.changes: list[int] = []
+        self._vacancies: dict[object, Vacancies] = {}
+
+    def copy(self) -> "Cluster":
+        return Cluster(self.layout, {node: room.copy() for node, room in self.rooms.items()})
+
+    def take(self, slots: Iterable[Slot], sign: int = 1) -> None:
+        rooms, note = self.rooms, self.changes.append
+        for slot in slots:
+            if room := rooms.get(slot.node):
+                room.charge(slot, sign)
+                note(slot.node)
+
+    def give_back(self, slots: Iterable[Slot]) -> None:
+        self.take(slots, -1)
+
+    def fill(
+        self, node: int, role: RoleView, indices: Sequence[int], device: int | None = None
+    ) -> list[Slot]:
+        self.changes.append(node)
+        return self.rooms[node].fill(role, indices, device)
+
+    @contextmanager
+    def without(self, nodes: Iterable[int]) -> Iterator[None]:
+        hidden = [room for node in nodes if (room := self.rooms.get(node)) and not room.closed]
+        self._close(hidden, "avoided")
+        try:
+            yield
+        finally:
+            self._close(hidden, "")
+
+    def _close(self, rooms: Iterable[Room], why: str) -> None:
+        for room in rooms:
+            room.closed = why
+            self.changes.append(room.node.id)
+
+    def vacancies(self, role: RoleView, domain: Domain) -> "Vacancies":
+        key = (role.demand, role.constraints, domain)
+        if (index := self._vacancies.get(key)) is None:
+            index = self._vacancies[key] = Vacancies(self, role, self.layout.members[domain])
+        index.refresh()
+        return index
+
+
+class Vacancies:
+    """Which nodes of one domain have room for one shape of replica, and for how many."""
+
+    def __init__(self, cluster: Cluster, role: RoleView, members: set[int]) -> None:
+        self._cluster, self._role, self._members = cluster, role, members
+        self.capacity: dict[int, int] = {}
+        self.total = 0
+        self._read = len(cluster.changes)
+        self._rankings: dict[int, _Ranking] = {}
+        self._measure(members)
+
+    def refresh(self) -> None:
+        changes = self._cluster.changes
+        if self._read < len(changes):
+            self._measure(self._members.intersection(changes[self._read :]))
+            self._read = len(changes)
+
+    def _measure(self, nodes: set[int]) -> None:
+        rooms, role, capacity = self._cluster.rooms, self._role, self.capacity
+        for node in nodes:
+            fit = rooms[node].capacity(role)
+            self.total += fit - capacity.pop(node, 0)
+            if fit:
+                capacity[node] = fit
+        for ranking in self._rankings.values():
+            ranking.stale |= nodes
+
+    def roomiest_first(self) -> list[int]:
+        return sorted(sorted(self.capacity), key=self.capacity.__getitem__, reverse=True)
+
+    def best(self, count: int) -> "Offer | None":
+        """Of the nodes that hold `count` replicas, the one where they waste least, then the fullest."""
+        if (ranking := self._rankings.get(count)) is None:
+            ranking = self._rankings[count] = _Ranking(set(self.capacity))
+        stale = ranking.take_stale()
+        rooms = [self._cluster.rooms[node] for node in stale if self.capacity.get(node, 0) >= count]
+        losses = self._cluster.layout.mix.losses(rooms, self._role, count)
+        for room, (loss, device) in zip(rooms, losses, strict=True):
+            node = room.node.id
+            ranking.add(Offer(loss, room.free_gpu_milli, self.capacity[node], node, device))
+        return ranking.first()
+
+
+class Offer(NamedTuple):
+    loss: int
+    free_gpu_milli: int
+    capacity: int
+    node: int
+    device: int | None
+
+
+class _Ranking:
+    """A heap of offers in which outdated ones are dropped only when they come to the top."""
+
+    def __init__(self, stale: set[int]) -> None:
+        self.stale = stale
+        self._current: dict[int, Offer] = {}
+        self._heap: list[tuple[int, int, int, int]] = []
+
+    def take_stale(self) -> set[int]:
+        stale, self.stale = self.stale, set()
+        for node in stale:
+            self._current.pop(node, None)
+        return stale
+
+    def add(self, offer: Offer) -> None:
+        self._current[offer.node] = offer
+        heapq.heappush(self._heap, offer[:4])
+
+    def first(self) -> Offer | None:
+        while self._heap:
+            offer = self._current.get(self._heap[0][3])
+            if offer and offer[:4] == self._heap[0]:
+                return offer
+            heapq.heappop(self._heap)
+        return None

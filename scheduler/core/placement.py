@@ -1,0 +1,188 @@
+"""Where a gang goes: on the fewest nodes, then in one rack, with its roles together, wasting least."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import count as naturals
+from itertools import islice
+from typing import NamedTuple
+
+from scheduler.core.cluster import Cluster, Domain
+from scheduler.core.model import JobView, RoleView, Slot
+from scheduler.core.search import SearchTooLarge, search
+
+PARAMETER_SERVER = "ps"
+
+Slots = tuple[Slot, ...]
+
+
+class Part(NamedTuple):
+    """The replicas of one role that need a place."""
+
+    role: RoleView
+    indices: Sequence[int]
+
+
+def place(cluster: Cluster, job: JobView, size: int | None = None, beside: Slots = ()) -> Slots | None:
+    """Slots for the job at `size` (default: its least), apart from those it keeps `beside` them.
+
+    The cluster is left as it was found.
+    """
+    parts = _parts(job, size, beside)
+    if job.avoid:
+        with cluster.without(job.avoid):
+            if (slots := _in_best_domain(cluster, job, parts, beside)) is not None:
+                return slots
+    return _in_best_domain(cluster, job, parts, beside)
+
+
+def fits(cluster: Cluster, job: JobView, size: int | None = None, beside: Slots = ()) -> bool:
+    """Whether `place` would succeed. For one role that is only a matter of counting."""
+    parts = _parts(job, size, beside)
+    return any(
+        _each_role_fits(cluster, parts, domain)
+        and (len(parts) < 2 or _arrange(cluster, parts, domain, beside) is not None)
+        for domain in cluster.layout.domains(job)
+    )
+
+
+def largest_fit(cluster: Cluster, job: JobView, sizes: Sequence[int], beside: Slots = ()) -> int | None:
+    """The largest of some ascending sizes at which the job fits."""
+    fitting = bisect_left(sizes, True, key=lambda size: not fits(cluster, job, size, beside))
+    return sizes[fitting - 1] if fitting else None
+
+
+def span(slots: Iterable[Slot]) -> int:
+    return len({slot.node for slot in slots})
+
+
+def _parts(job: JobView, size: int | None, beside: Slots) -> list[Part]:
+    parts = []
+    for role, count in zip(job.roles, job.counts(size), strict=True):
+        indices: Sequence[int] = range(count)
+        if beside:
+            kept = {slot.index for slot in beside if slot.role == role.name}
+            in_use = kept | {slot.index for slot in job.leaving if slot.role == role.name}
+            unused = (index for index in naturals() if index not in in_use)
+            indices = list(islice(unused, max(count - len(kept), 0)))
+        if indices:
+            parts.append(Part(role, indices))
+    if len(parts) > 1:
+        # The hardest to place go first; the others then fit in around them.
+        parts.sort(key=lambda part: (part.role.demand.gpu_milli, part.role.demand.cpu_milli), reverse=True)
+    return parts
+
+
+def _each_role_fits(cluster: Cluster, parts: Sequence[Part], domain: Domain) -> bool:
+    return all(cluster.vacancies(role, domain).total >= len(indices) for role, indices in parts)
+
+
+def _in_best_domain(cluster: Cluster, job: JobView, parts: Sequence[Part], beside: Slots) -> Slots | None:
+    best: Slots | None = None
+    for domain in cluster.layout.domains(job):
+        if not _each_role_fits(cluster, parts, domain):
+            continue
+        slots = _arrange(cluster, parts, domain, beside)
+        if slots is not None and (best is None or span(slots) < span(best)):
+            best = _within_one_rack(cluster, parts, domain, beside, slots) or slots
+            if span(best) <= 1:
+                break
+    return best
+
+
+def _within_one_rack(
+    cluster: Cluster, parts: Sequence[Part], domain: Domain, beside: Slots, anywhere: Slots
+) -> Slots | None:
+    """The same gang on no more nodes, in the fullest rack that can hold it."""
+    racks, nodes = cluster.layout.racks.get(domain), cluster.layout.nodes
+    if not racks or len({nodes[slot.node].rack for slot in beside + anywhere if slot.node in nodes}) < 2:
+        return None
+    home = {nodes[slot.node].rack for slot in beside if slot.node in nodes}
+    racks = [rack for rack in racks if home <= {rack.rack} and _each_role_fits(cluster, parts, rack)]
+    for rack in sorted(racks, key=lambda rack: cluster.vacancies(parts[0].role, rack).total):
+        slots = _arrange(cluster, parts, rack, beside)
+        if slots is not None and span(beside + slots) <= span(beside + anywhere):
+            return slots
+    return None
+
+
+def _arrange(cluster: Cluster, parts: Sequence[Part], domain: Domain, beside: Slots) -> Slots | None:
+    slots = _role_by_role(cluster, parts, domain, beside)
+    if len(parts) < 2:
+        return slots
+    if slots is None:
+        return _by_search(cluster, parts, domain)
+    if span(slots) > 1 and not beside:
+        return _on_one_node(cluster, parts, domain) or slots
+    return slots
+
+
+def _role_by_role(cluster: Cluster, parts: Sequence[Part], domain: Domain, beside: Slots) -> Slots | None:
+    slots: list[Slot] = []
+    for role, indices in parts:
+        if cluster.vacancies(role, domain).total < len(indices):
+            cluster.give_back(slots)
+            return None
+        slots += _fill_role(cluster, Part(role, indices), domain, [*beside, *slots])
+    cluster.give_back(slots)
+    return tuple(slots)
+
+
+def _fill_role(cluster: Cluster, part: Part, domain: Domain, gang: Sequence[Slot]) -> list[Slot]:
+    """Fill the gang's own nodes, then the roomiest, until one node can take all that are left."""
+    role, left = part
+    vacancies = cluster.vacancies(role, domain)
+    slots: list[Slot] = []
+
+    def fill(node: int) -> None:
+        nonlocal left
+        fit = vacancies.capacity.get(node, 0)
+        slots.extend(cluster.fill(node, role, left[:fit]))
+        left = left[fit:]
+
+    for node in dict.fromkeys(slot.node for slot in sorted(gang, key=lambda s: s.role != PARAMETER_SERVER)):
+        fill(node)
+    if len(left) > 1:
+        vacancies.refresh()
+        for node in vacancies.roomiest_first():
+            if vacancies.capacity[node] >= len(left):
+                break
+            fill(node)
+    if left:
+        vacancies.refresh()
+        offer = vacancies.best(len(left))
+        assert offer, "the role was counted to fit"
+        slots += cluster.fill(offer.node, role, left, offer.device)
+    return slots
+
+
+def _on_one_node(cluster: Cluster, parts: Sequence[Part], domain: Domain) -> Slots | None:
+    capacity = cluster.vacancies(parts[0].role, domain).capacity
+    for _, node in sorted((fit, node) for node, fit in capacity.items() if fit >= len(parts[0].indices)):
+        room, slots = cluster.rooms[node].copy(), []
+        for role, indices in parts:
+            if room.capacity(role) < len(indices):
+                break
+            slots += room.fill(role, indices)
+        else:
+            return tuple(slots)
+    return None
+
+
+def _by_search(cluster: Cluster, parts: Sequence[Part], domain: Domain) -> Slots | None:
+    useful = dict.fromkeys(
+        node for role, _ in parts for node in cluster.vacancies(role, domain).roomiest_first()
+    )
+    roles, counts = [role for role, _ in parts], tuple(len(indices) for _, indices in parts)
+    try:
+        loads = search((cluster.rooms[node] for node in useful), roles, counts)
+    except SearchTooLarge:
+        return None
+    if loads is None:
+        return None
+    unplaced = [iter(indices) for _, indices in parts]
+    slots: list[Slot] = []
+    for node, load in loads.items():
+        room = cluster.rooms[node].copy()
+        for role, indices, count in zip(roles, unplaced, load, strict=True):
+            slots += room.fill(role, islice(indices, count))
+    return tuple(slots)

@@ -1,0 +1,71 @@
+"""What each queue and owner holds, against what they may."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from scheduler.core import wording
+from scheduler.core.model import JobView, QueueView
+
+
+class Quotas:
+    def __init__(self, queues: Iterable[QueueView]) -> None:
+        self._queues = {queue.name: queue for queue in queues}
+        self.by_queue: Counter[str] = Counter()
+        self.by_owner: Counter[tuple[str, str]] = Counter()
+
+    def queue(self, name: str) -> QueueView:
+        if name not in self._queues:
+            self._queues[name] = QueueView(name)
+        return self._queues[name]
+
+    def charge(self, job: JobView, gpu_milli: int) -> None:
+        self.by_queue[job.queue] += gpu_milli
+        self.by_owner[job.queue, job.owner] += gpu_milli
+
+    def headroom(self, job: JobView) -> float:
+        """How much more GPU the limits of its queue and owner let the job take."""
+        return max(min(self._queue_headroom(job), self._owner_headroom(job)), 0)
+
+    def ceiling(self, job: JobView) -> float:
+        """The most that the job could hold if it were alone in its queue."""
+        return min(
+            self._queue_headroom(job) + self.by_queue[job.queue],
+            self._owner_headroom(job) + self.by_owner[job.queue, job.owner],
+        )
+
+    def _queue_headroom(self, job: JobView) -> float:
+        queue = self.queue(job.queue)
+        if queue.borrow_limit_milli is None:
+            return math.inf
+        return queue.quota_milli + queue.borrow_limit_milli - self.by_queue[job.queue]
+
+    def _owner_headroom(self, job: JobView) -> float:
+        limit = self.queue(job.queue).user_limit_milli
+        return math.inf if limit is None else limit - self.by_owner[job.queue, job.owner]
+
+    def share(self, name: str, extra: int = 0) -> tuple[bool, float]:
+        """How well served a queue would be with `extra`: whether it borrows, then how much, for its size."""
+        queue, held = self.queue(name), self.by_queue[name] + extra
+        if held <= queue.quota_milli:
+            return False, held / queue.quota_milli if queue.quota_milli else 1.0
+        return True, (held - queue.quota_milli) / queue.weight if queue.weight else math.inf
+
+    def is_guaranteed(self, name: str, extra: int = 0) -> bool:
+        """Whether the queue has a quota, and would be within it with `extra`."""
+        quota = self.queue(name).quota_milli
+        return quota > 0 and self.by_queue[name] + extra <= quota
+
+    def excess(self, job: JobView) -> str:
+        """The limit that the job would break, as a sentence."""
+        queue, needs = self.queue(job.queue), f"Needs {wording.gpus(job.gpu_milli())}"
+        if queue.user_limit_milli is not None and job.gpu_milli() > self._owner_headroom(job):
+            held, limit = (
+                wording.gpus(self.by_owner[job.queue, job.owner]),
+                wording.gpus(queue.user_limit_milli),
+            )
+            owner = job.owner or "its owner"
+            return f"{needs}, but {owner} holds {held} in queue {queue.name}, which allows {limit} per user."
+        held, quota = wording.gpus(self.by_queue[job.queue]), wording.gpus(queue.quota_milli)
+        loan = wording.gpus(queue.borrow_limit_milli or 0)
+        return f"{needs}, but queue {queue.name} holds {held}, with a quota of {quota} and {loan} to borrow."

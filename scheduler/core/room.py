@@ -1,0 +1,92 @@
+"""What is free on one node."""
+
+from collections.abc import Iterable
+
+from scheduler.core.model import WHOLE_GPU, NodeView, RoleView, Slot
+
+# How many replicas fit when they ask for nothing.
+UNLIMITED = 1 << 30
+
+
+class Room:
+    """Amounts go negative where room that is still in use is also held for a later job."""
+
+    __slots__ = ("closed", "cpu_milli", "gpu_memory", "memory", "node", "shares")
+
+    def __init__(self, node: NodeView) -> None:
+        self.node = node
+        self.closed = node.closed
+        self.cpu_milli = node.cpu_milli
+        self.memory = node.memory
+        self.shares = {device.id: WHOLE_GPU for device in node.devices}
+        # Bytes taken rather than free, since few jobs ask for any.
+        self.gpu_memory: dict[int, int] = {}
+
+    def copy(self) -> "Room":
+        twin = Room.__new__(Room)
+        twin.node, twin.closed = self.node, self.closed
+        twin.cpu_milli, twin.memory = self.cpu_milli, self.memory
+        twin.shares, twin.gpu_memory = self.shares.copy(), self.gpu_memory.copy()
+        return twin
+
+    @property
+    def free_gpu_milli(self) -> int:
+        return sum([share for share in self.shares.values() if share > 0])
+
+    def charge(self, slot: Slot, sign: int = 1) -> None:
+        demand = slot.demand
+        self.cpu_milli -= sign * demand.cpu_milli
+        self.memory -= sign * demand.memory
+        for device in slot.devices:
+            if device in self.shares:
+                self.shares[device] -= sign * (
+                    demand.gpu_milli if demand.gpu_milli < WHOLE_GPU else WHOLE_GPU
+                )
+                if demand.gpu_memory:
+                    self.gpu_memory[device] = self.gpu_memory.get(device, 0) + sign * demand.gpu_memory
+
+    def capacity(self, role: RoleView) -> int:
+        """How many more replicas of the role fit."""
+        if self.closed or not role.constraints.allows(self.node):
+            return 0
+        demand = role.demand
+        fit = self.gpu_capacity(role)
+        if fit and demand.cpu_milli:
+            fit = min(fit, self.cpu_milli // demand.cpu_milli)
+        if fit and demand.memory:
+            fit = min(fit, self.memory // demand.memory)
+        return fit if fit > 0 else 0
+
+    def gpu_capacity(self, role: RoleView) -> int:
+        demand = role.demand
+        if not demand.gpu_milli:
+            return UNLIMITED
+        if demand.gpu_milli >= WHOLE_GPU and not demand.gpu_memory and not role.constraints.gpu_models:
+            return list(self.shares.values()).count(WHOLE_GPU) // demand.device_count
+        return sum(self.device_capacities(role).values()) // demand.device_count
+
+    def device_capacities(self, role: RoleView) -> dict[int, int]:
+        """The devices that the role can use, with how many replicas each would serve."""
+        share, memory, models = role.demand.device_share, role.demand.gpu_memory, role.constraints.gpu_models
+        capacities = {}
+        for device in self.node.devices:
+            fit = self.shares[device.id] // share
+            if memory:
+                fit = min(fit, (device.memory - self.gpu_memory.get(device.id, 0)) // memory)
+            if fit > 0 and (not models or device.model in models):
+                capacities[device.id] = fit
+        return capacities
+
+    def fill(self, role: RoleView, indices: Iterable[int], device: int | None = None) -> list[Slot]:
+        """Take room for replicas known to fit: on `device` if given, else on the fullest devices."""
+        slots = []
+        for index in indices:
+            devices: tuple[int, ...] = ()
+            if device is not None:
+                devices = (device,)
+            elif role.demand.gpu_milli:
+                fullest = sorted(self.device_capacities(role), key=self.shares.__getitem__)
+                devices = tuple(fullest[: role.demand.device_count])
+            slots.append(Slot(role.name, index, self.node.id, role.demand, devices))
+            self.charge(slots[-1])
+        return slots

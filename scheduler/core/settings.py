@@ -1,0 +1,19 @@
+"""What an operator may tune. Times are seconds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    # From its first step, how long a job is shielded from all but a higher priority.
+    min_run: float = 60.0
+    # Progress lost by a restart, for jobs that have no measurement of their own.
+    restart_cost: float = 30.0
+    # goodput: waiting this long halves the service that counts against a job.
+    ageing: float = 86_400.0
+    # dragon: how long the head of the line waits before others shrink for it.
+    promote_after: float = 30.0
+    # dragon: how long the cluster must be left alone before jobs grow.
+    grow_after: float = 60.0
+    # Whether to put into words why each job waits. A simulation has no use for it.
+    reasons: bool = True
