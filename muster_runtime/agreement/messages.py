@@ -1,0 +1,33 @@
+"""The agreement's messages: JSON objects with a `type`."""
+
+from __future__ import annotations
+
+import json
+import socket
+from typing import Any, Dict
+
+from muster_runtime.framing import FrameError, frame, receive_frame
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 1 << 16
+VANISHED = "its process died or its machine cannot be reached"
+
+Message = Dict[str, Any]
+
+
+def encode(kind: str, **fields: object) -> bytes:
+    return frame(json.dumps({"type": kind, **fields}).encode())
+
+
+def decode(payload: bytes) -> Message:
+    try:
+        message = json.loads(payload)
+    except (ValueError, RecursionError):
+        message = None
+    if not isinstance(message, dict) or "type" not in message:
+        raise FrameError("this is not a step agreement message")
+    return message
+
+
+def receive(sock: socket.socket) -> Message:
+    return decode(receive_frame(sock, MAX_MESSAGE_BYTES))
