@@ -1,6 +1,7 @@
 """Pure scheduling decisions: a snapshot goes in and a plan comes out."""
 
 from scheduler.core.decision import POLICIES, decide
+from scheduler.core.explanation import Explanation, explain
 from scheduler.core.invariants import InvariantError, check_invariants
 from scheduler.core.model import (
     WHOLE_GPU,
@@ -30,6 +31,7 @@ __all__ = [
     "Constraints",
     "Demand",
     "DeviceView",
+    "Explanation",
     "InvariantError",
     "JobView",
     "NodeView",
@@ -47,6 +49,7 @@ __all__ = [
     "StopCause",
     "check_invariants",
     "decide",
+    "explain",
     "learn_speed",
     "never_fits",
 ]

@@ -134,6 +134,11 @@ class Vacancies:
         for ranking in self._rankings.values():
             ranking.stale |= nodes
 
+    @cached_property
+    def most_on_a_node(self) -> int:
+        """Worked out once, so it is meant for a cluster that does not change."""
+        return max(self.capacity.values(), default=0)
+
     def roomiest_first(self) -> list[int]:
         return sorted(sorted(self.capacity), key=self.capacity.__getitem__, reverse=True)
 

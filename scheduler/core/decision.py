@@ -5,9 +5,17 @@ from collections.abc import Callable
 from scheduler.core.draft import Draft
 from scheduler.core.model import Plan, Snapshot
 from scheduler.core.policies.arrival import fifo, firstfit
+from scheduler.core.policies.dragon import dragon
+from scheduler.core.policies.goodput import goodput
+from scheduler.core.preemption import restore_sizes
 from scheduler.core.settings import Settings
 
-_POLICIES: dict[str, Callable[[Draft], None]] = {"fifo": fifo, "firstfit": firstfit}
+_POLICIES: dict[str, Callable[[Draft], None]] = {
+    "goodput": goodput,
+    "dragon": dragon,
+    "fifo": fifo,
+    "firstfit": firstfit,
+}
 POLICIES = tuple(_POLICIES)
 
 
@@ -20,5 +28,6 @@ def deliberate(snapshot: Snapshot, policy: str, settings: Settings | None = None
     if policy not in _POLICIES:
         raise ValueError(f"unknown policy {policy!r}; choose from {', '.join(POLICIES)}")
     draft = Draft(snapshot, settings or Settings())
+    restore_sizes(draft)
     _POLICIES[policy](draft)
     return draft

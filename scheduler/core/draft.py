@@ -1,6 +1,7 @@
 """The allocation that a pass is working towards. The plan is its difference from the snapshot."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -51,7 +52,6 @@ class Draft:
         # Waiting jobs in the order that they were considered.
         self.line: list[int] = []
         self.reasons: dict[int, str] = {}
-        self.expected_starts: dict[int, float] = {}
         self.revisit_at = math.inf
         self._claims: dict[int, Slots] = {}
         self._ready: set[int] = set()
@@ -113,6 +113,25 @@ class Draft:
 
     def is_changed(self, job: JobView) -> bool:
         return job.id in self._changed
+
+    def has_victims(self, job: JobView) -> bool:
+        return any(beneficiary == job.id for _, beneficiary in self._taken.values())
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether anything is stopping, or is to change in this pass."""
+        return bool(self._going or self._changed)
+
+    def most_replicas(self, job: JobView, role: RoleView) -> int:
+        """How many replicas of the role an empty cluster would hold."""
+        return max(
+            (self.empty.vacancies(role, domain).total for domain in self.layout.domains(job)), default=0
+        )
+
+    def smaller_sizes(self, job: JobView) -> Sequence[int]:
+        """The sizes that an elastic job could shrink to."""
+        sizes = (job.elastic_role or job.roles[0]).allowed_sizes
+        return sizes[bisect_left(sizes, 1) : bisect_left(sizes, self.size(job))]
 
     def within_limits(self, job: JobView, size: int | None = None) -> bool:
         return job.gpu_milli(size) - total_gpu_milli(self.slots.get(job.id, ())) <= self.quotas.headroom(job)
@@ -185,16 +204,23 @@ class Draft:
 
     def lift(self, job: JobView) -> Callable[[], None]:
         """Take a job off the draft so that it can be placed afresh. Returns a function that puts it back."""
-        slots, claims = self.slots[job.id], self._claims.pop(job.id, ())
-        self.assign(job, ())
-        self.present.give_back(claims)
+        slots, claims = self.slots[job.id], self._claims.get(job.id, ())
+        was_ready, was_changed = job.id in self._ready, job.id in self._changed
+        self._reassign(job, (), ())
 
         def put_back() -> None:
-            self.assign(job, slots)
-            self.present.take(claims)
-            self._claims[job.id] = claims
+            self._reassign(job, slots, claims)
+            (self._ready.add if was_ready else self._ready.discard)(job.id)
+            if not was_changed:
+                self._changed.pop(job.id, None)
 
         return put_back
+
+    def _reassign(self, job: JobView, slots: Slots, claims: Slots) -> None:
+        self.assign(job, slots)
+        self.present.give_back(self._claims.get(job.id, ()))
+        self.present.take(claims)
+        self._claims[job.id] = claims
 
     @contextmanager
     def keeping_clear(self, slots: Slots) -> Iterator[None]:

@@ -14,6 +14,11 @@ class Quotas:
         self.by_queue: Counter[str] = Counter()
         self.by_owner: Counter[tuple[str, str]] = Counter()
 
+    def copy(self) -> "Quotas":
+        twin = Quotas(self._queues.values())
+        twin.by_queue, twin.by_owner = self.by_queue.copy(), self.by_owner.copy()
+        return twin
+
     def queue(self, name: str) -> QueueView:
         if name not in self._queues:
             self._queues[name] = QueueView(name)

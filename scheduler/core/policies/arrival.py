@@ -16,11 +16,16 @@ def fifo(draft: Draft) -> None:
 
 
 def in_arrival_order(draft: Draft) -> list[JobView]:
-    """Priority, then jobs that room is being freed for, then arrival."""
+    """Priority, then jobs that room is being freed for, then those restarting, then arrival."""
     promised = draft.promised
     return sorted(
         draft.waiting,
-        key=lambda job: (-promised.get(job.id, job.priority), job.id not in promised, job.submitted_at),
+        key=lambda job: (
+            -promised.get(job.id, job.priority),
+            job.id not in promised,
+            job.target is not None,
+            job.submitted_at,
+        ),
     )
 
 
@@ -36,8 +41,6 @@ def admit_in_order(draft: Draft, *, strict: bool) -> None:
     line = in_arrival_order(draft)
     draft.line = [job.id for job in line]
     for position, job in enumerate(line):
-        if draft.slots.get(job.id):
-            continue
         if (reason := refused.get(kind(job))) is not None and job.id not in draft.promised:
             draft.reasons[job.id] = reason
         elif not admit(draft, job):

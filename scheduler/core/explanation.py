@@ -1,0 +1,104 @@
+"""Why a job waits, and what would change that. Every answer comes from running the policy itself."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from scheduler.core import service, wording
+from scheduler.core.decision import decide, deliberate
+from scheduler.core.model import WHOLE_GPU, JobView, Phase, RoleView, Snapshot
+from scheduler.core.settings import Settings
+from scheduler.core.shortage import never_fits
+from scheduler.core.transitions import apply, finish_stops
+
+# A forecast gives up after this many passes, or sooner once it has looked at this many jobs in all.
+MOST_PASSES = 200
+MOST_JOB_VISITS = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    reason: str
+    # 1 for the head of the line; None for a job that is not in it.
+    place_in_line: int | None = None
+    # The waiting jobs that go before it, in order.
+    ahead: tuple[int, ...] = ()
+    # When it would start if nothing else arrived and every job ran to its time limit; None for unknown.
+    start_estimate: float | None = None
+    # The largest smaller version of it that would be given room now, as a sentence; None if none would.
+    would_start: str | None = None
+
+
+def explain(snapshot: Snapshot, policy: str, job_id: int, settings: Settings | None = None) -> Explanation:
+    """To explain a job before it is submitted, add it to the snapshot under an id above all others."""
+    settings = replace(settings or Settings(), reasons=True)
+    draft = deliberate(snapshot, policy, settings)
+    if (job := draft.jobs.get(job_id)) is None:
+        raise ValueError(f"job {job_id} is not in the snapshot")
+    if job.phase is not Phase.WAITING:
+        return Explanation(f"It is {job.phase}, with {wording.plural(len(job.slots), 'replica')}.")
+    plan = draft.plan()
+    if job_id not in plan.reasons:
+        replicas = wording.plural(len(draft.slots[job_id]), "replica")
+        return Explanation(f"It can start now, with {replicas}.", start_estimate=snapshot.now)
+
+    ahead = tuple(other for other in draft.line[: draft.line.index(job_id)] if other in plan.reasons)
+    never = never_fits(job, snapshot.nodes)
+    quiet = replace(settings, reasons=False)
+    return Explanation(
+        reason=never or plan.reasons[job_id],
+        place_in_line=len(ahead) + 1,
+        ahead=ahead,
+        start_estimate=None if never else _forecast(snapshot, policy, job_id, quiet),
+        would_start=None if job_id in plan.holds else _would_start(snapshot, policy, job, quiet),
+    )
+
+
+def _forecast(snapshot: Snapshot, policy: str, job_id: int, settings: Settings) -> float | None:
+    for _ in range(min(MOST_PASSES, 3 + MOST_JOB_VISITS // len(snapshot.jobs))):
+        plan = decide(snapshot, policy, settings)
+        if any(start.job == job_id for start in plan.starts):
+            return snapshot.now
+        snapshot = apply(snapshot, plan)
+        if plan.acts or plan.holds:
+            snapshot = finish_stops(snapshot)
+            continue
+        ends = {job.id: service.ends_by(job, snapshot.now) for job in snapshot.jobs if job.slots}
+        now = min([plan.revisit_at, *ends.values()])
+        if now == math.inf:
+            break
+        left = tuple(job for job in snapshot.jobs if ends.get(job.id, math.inf) > now)
+        snapshot = replace(snapshot, now=now, jobs=left)
+    return None
+
+
+def _would_start(snapshot: Snapshot, policy: str, job: JobView, settings: Settings) -> str | None:
+    role = max(job.roles, key=lambda role: (role.min * role.demand.gpu_milli, role.min))
+    others = tuple(other for other in snapshot.jobs if other.id != job.id)
+
+    def variant(replicas: int, devices: int | None = None) -> RoleView:
+        demand = role.demand if devices is None else replace(role.demand, gpu_milli=devices * WHOLE_GPU)
+        return replace(role, demand=demand, min=replicas, max=replicas, count=replicas, sizes=())
+
+    def is_refused(smaller: RoleView) -> bool:
+        roles = tuple(smaller if each is role else each for each in job.roles)
+        trial = replace(snapshot, jobs=(*others, replace(job, roles=roles, target=None)))
+        return not deliberate(trial, policy, settings).slots.get(job.id)
+
+    fewer_replicas, fewer_devices = range(1, role.min), range(1, role.demand.device_count)
+    if replicas := _last_accepted(fewer_replicas, lambda count: is_refused(variant(count))):
+        smaller = variant(replicas)
+    elif devices := _last_accepted(fewer_devices, lambda count: is_refused(variant(role.min, count))):
+        smaller = variant(role.min, devices)
+    else:
+        return None
+    replicas_text = wording.plural(smaller.min, f"{role.name} replica")
+    if not (gpu_milli := smaller.min * smaller.demand.gpu_milli):
+        return f"With {replicas_text} it would start now."
+    return f"With {wording.gpus(gpu_milli)} ({replicas_text}) it would start now."
+
+
+def _last_accepted(counts: Sequence[int], is_refused: Callable[[int], bool]) -> int | None:
+    accepted = bisect_left(counts, True, key=is_refused)
+    return counts[accepted - 1] if accepted else None

@@ -1,0 +1,104 @@
+"""`goodput`: admit jobs at their least size in order of standing, then share out the GPUs that are left."""
+
+from collections.abc import Hashable
+
+from scheduler.core import service
+from scheduler.core.draft import Draft, kind
+from scheduler.core.model import JobView, Phase
+from scheduler.core.placement import fits
+from scheduler.core.policies.sizing import share_spare
+from scheduler.core.policies.standing import Standing
+from scheduler.core.policies.victims import Victims
+from scheduler.core.preemption import make_room
+from scheduler.core.reservation import Reservations
+
+# Bounds the work of one pass, and how much of the cluster it can upset. The next pass carries on.
+MOST_BENEFICIARIES = 64
+
+
+def goodput(draft: Draft) -> None:
+    admission = Admission(draft)
+    admission.run()
+    if any(draft.jobs[job].elastic_role for job in draft.slots):
+        with draft.keeping_clear(admission.reservations.imminent()):
+            share_spare(draft)
+
+
+class Admission:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._standing = Standing(draft)
+        self._victims = Victims(draft, self._standing)
+        self.reservations = Reservations(draft, self._victims.may_stop)
+        self._beneficiaries = 0
+        self._blocked: list[JobView] = []
+        # A job has no better chance than an earlier one of its kind, so each kind is refused only once.
+        self._no_room: dict[Hashable, str] = {}
+        self._no_backfill: dict[Hashable, str] = {}
+
+    def run(self) -> None:
+        draft = self._draft
+        for job in self._standing.line():
+            draft.line.append(job.id)
+            case = (kind(job), job.priority, job.id in draft.promised)
+            if (reason := self._no_room.get(case)) is None:
+                reason = self._admit(job, case)
+            if reason is not None:
+                draft.reasons[job.id] = reason
+        self._watch_the_clock()
+
+    def _admit(self, job: JobView, case: Hashable) -> str | None:
+        """Find the job a place, or say why there is none."""
+        draft = self._draft
+        has_room = draft.within_limits(job) and fits(draft.later, job)
+        if not has_room and not self._may_preempt(job):
+            return self._refuse(job, case)
+        barring = [] if job.id in draft.promised else self.reservations.barring(job)
+        backfill_case = (case, *(each.job.id for each in barring))
+        if backfill_case in self._no_backfill:
+            return self._no_backfill[backfill_case]
+        with draft.keeping_clear(tuple(slot for each in barring for slot in each.slots)):
+            if draft.place_largest(job, job.target) or self._preempt_for(job):
+                return None
+        if not barring:
+            return self._refuse(job, case)
+        reason = barring[0].describe(draft.now) if has_room else draft.refuse(job)
+        self._no_backfill[backfill_case] = reason
+        return reason
+
+    def _may_preempt(self, job: JobView) -> bool:
+        return (
+            job.phase is Phase.WAITING
+            and self._beneficiaries < MOST_BENEFICIARIES
+            and any(self._victims.concessions(job))
+            and self._draft.could_ever_run(job)
+        )
+
+    def _preempt_for(self, job: JobView) -> bool:
+        if not (self._may_preempt(job) and make_room(self._draft, job, None, self._victims.concessions(job))):
+            return False
+        self._beneficiaries += 1
+        # A victim may free more than was needed, which gives the jobs that follow a new chance.
+        self._no_room.clear()
+        self._no_backfill.clear()
+        return True
+
+    def _refuse(self, job: JobView, case: Hashable) -> str:
+        self._blocked.append(job)
+        self.reservations.add_blocked(job)
+        self._no_room[case] = self._draft.refuse(job)
+        return self._no_room[case]
+
+    def _watch_the_clock(self) -> None:
+        """Time alone changes who outranks whom: runners rise through the bands and waiters sink."""
+        draft, standing = self._draft, self._standing
+        if not self._blocked or not (movable := list(filter(service.is_movable, draft.running))):
+            return
+        lowest = min(map(standing.band, self._blocked))
+        for job in self._blocked:
+            draft.revisit(standing.drops_a_band_at(job))
+        for job in movable:
+            draft.revisit(standing.leaves_band_at(job, max(standing.band(job), lowest)))
+        for job_id, slots in draft.slots.items():
+            if slots and draft.is_changed(job := draft.jobs[job_id]):
+                draft.revisit(service.shielded_until(job, draft.now, draft.settings))

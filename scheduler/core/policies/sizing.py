@@ -1,0 +1,209 @@
+"""goodput's sizes: spare GPUs go to whichever elastic job gains most from them."""
+
+import heapq
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from scheduler.core import service
+from scheduler.core.draft import Draft
+from scheduler.core.model import JobView, Phase, RoleView, StopCause, total_gpu_milli
+from scheduler.core.placement import largest_fit, span
+from scheduler.core.preemption import Concession, make_room, shrunk
+from scheduler.core.speed import PRIOR
+
+# A job is worth (GPU-seconds used + GRACE) ** -YOUTH * speed-up ** CONCAVITY: young jobs are the likeliest
+# to finish soon, and a second GPU for one job is worth more than a ninth for another.
+GRACE = 2000.0
+YOUTH = 0.4
+CONCAVITY = 0.5
+# A size is worth having only if it beats the smaller ones by this factor.
+LEAST_GAIN = 1.02
+# A new size is expected to last as long as the old one has, and at least this many seconds.
+LEAST_HORIZON = 120.0
+
+
+@dataclass(slots=True)
+class Bid:
+    job: JobView
+    role: RoleView
+    # Speed-up at each size worth having, ascending, net of the restart that it takes to get there.
+    speeds: dict[int, float]
+    # Speed-up if left as drafted.
+    speed: float
+    # The part of its speed that is left after paying for a restart.
+    net: float
+    weight: float
+    # The size won so far.
+    size: int
+
+    def best_step(self, most_milli: float) -> tuple[float, int] | None:
+        """The affordable larger size that adds most worth per GPU, with that rate."""
+        cost, worth = max(self.role.demand.gpu_milli, 1e-6), self.speeds[self.size] ** CONCAVITY
+        steps = [
+            (self.weight * (speed**CONCAVITY - worth) / ((size - self.size) * cost), size)
+            for size, speed in self.speeds.items()
+            if size > self.size and (size - self.size) * self.role.demand.gpu_milli <= most_milli
+        ]
+        best = max(steps, default=None)
+        return best if best and best[0] > 0 else None
+
+
+def share_spare(draft: Draft) -> None:
+    by_pool: dict[str, list[Bid]] = {}
+    for job_id, slots in draft.slots.items():
+        job = draft.jobs[job_id]
+        if (
+            slots
+            and job.elastic_role
+            and _may_change(draft, job)
+            and (home := draft.layout.nodes.get(slots[0].node))
+        ):
+            by_pool.setdefault(home.pool, []).append(_bid(draft, job, job.elastic_role))
+    for pool, bids in by_pool.items():
+        rooms = [room for room in draft.later.rooms.values() if room.node.pool == pool and not room.closed]
+        _auction(draft, bids, sum(room.free_gpu_milli for room in rooms))
+        _carry_out(draft, bids)
+
+
+def useful_sizes(draft: Draft, job: JobView, sizes: Sequence[int]) -> list[int]:
+    """Those of some ascending sizes at which the job is faster than at any before."""
+    return list(_speeds(draft, job, sizes))
+
+
+def shrink_cost(draft: Draft, job: JobView) -> float:
+    """What is lost by interrupting the job to shrink it, for comparing one victim with another."""
+    if job.resizes_in_place:
+        return 0.0
+    return _weight(draft, job) * math.pow(_speed_up(job, draft.size(job), span(job.slots)), CONCAVITY)
+
+
+def _weight(draft: Draft, job: JobView) -> float:
+    return math.pow(service.gpu_seconds(job, draft.now) + GRACE, -YOUTH)
+
+
+def _speed_up(job: JobView, size: int, nodes: int) -> float:
+    curve = job.speed or PRIOR
+    return curve.at(max(size, 1), nodes) / curve.at(1)
+
+
+def _speeds(draft: Draft, job: JobView, sizes: Sequence[int]) -> dict[int, float]:
+    role, empty = job.elastic_role or job.roles[0], draft.empty
+    per_node = max(
+        (empty.vacancies(role, domain).most_on_a_node for domain in empty.layout.domains(job)), default=1
+    )
+    speeds: dict[int, float] = {}
+    to_beat = 0.0
+    for size in sizes:
+        speed = _speed_up(job, size, math.ceil(size / max(per_node, 1)))
+        if speed > to_beat * (1 if size == sizes[-1] else LEAST_GAIN):
+            speeds[size] = to_beat = speed
+    return speeds
+
+
+def _may_change(draft: Draft, job: JobView) -> bool:
+    if job.phase is not Phase.RUNNING:
+        return job.target is None
+    if not service.is_resizable(job):
+        return False
+    if draft.is_changed(job):
+        return len(draft.slots[job.id]) < len(job.slots)
+    until = service.shielded_until(job, draft.now, draft.settings)
+    # Once unshielded, look again whenever its time at this size has doubled: a smaller gain then repays.
+    draft.revisit(until if until > draft.now else draft.now + max(draft.now - job.placed_at, LEAST_HORIZON))
+    return until <= draft.now and draft.size(job) in (job.elastic_role or job.roles[0]).allowed_sizes
+
+
+def _bid(draft: Draft, job: JobView, role: RoleView) -> Bid:
+    size, net = draft.size(job), 1.0
+    most = min(role.max, max(draft.most_replicas(job, role), size))
+    if job.phase is Phase.RUNNING and draft.is_changed(job):
+        most = size
+    elif job.phase is Phase.RUNNING and not job.resizes_in_place:
+        horizon = max(draft.now - job.placed_at, LEAST_HORIZON)
+        net = horizon / (horizon + service.restart_cost(job, draft.settings))
+    sizes = role.allowed_sizes
+    speeds = {
+        each: net * speed for each, speed in _speeds(draft, job, sizes[: bisect_right(sizes, most)]).items()
+    }
+    speed = _speed_up(job, size, span(draft.slots[job.id]))
+    speeds[size] = max(speeds.get(size, 0.0), speed)
+    return Bid(job, role, dict(sorted(speeds.items())), speed, net, _weight(draft, job), min(speeds))
+
+
+def _auction(draft: Draft, bids: Sequence[Bid], spare: int) -> None:
+    """Start every job at its least, then hand out GPUs a step at a time: to the neediest queue's best bid."""
+    quotas = draft.quotas.copy()
+    for bid in bids:
+        surplus = total_gpu_milli(draft.slots[bid.job.id]) - bid.job.gpu_milli(bid.size)
+        quotas.charge(bid.job, -surplus)
+        spare += surplus
+    offers: dict[str, list[tuple[int, float, int, int]]] = {bid.job.queue: [] for bid in bids}
+
+    def affordable(bid: Bid) -> float:
+        return min(spare, quotas.headroom(bid.job))
+
+    def offer(position: int) -> None:
+        bid = bids[position]
+        if step := bid.best_step(affordable(bid)):
+            heapq.heappush(offers[bid.job.queue], (-bid.job.priority, -step[0], position, step[1]))
+
+    def need(queue: str) -> tuple[bool, int, tuple[bool, float], float]:
+        priority, rate, _, _ = offers[queue][0]
+        return not quotas.is_guaranteed(queue, 1), priority, quotas.share(queue), rate
+
+    for position in range(len(bids)):
+        offer(position)
+    while bidding := [queue for queue in offers if offers[queue]]:
+        _, _, position, size = heapq.heappop(offers[min(bidding, key=need)])
+        bid = bids[position]
+        cost = (size - bid.size) * bid.role.demand.gpu_milli
+        if cost <= affordable(bid):
+            spare -= cost
+            quotas.charge(bid.job, cost)
+            bid.size = size
+        offer(position)
+
+
+def _carry_out(draft: Draft, bids: Sequence[Bid]) -> None:
+    """Grow the winners. The losers shrink only as far as a winner needs, or to run faster themselves."""
+    donors = sorted((bid for bid in bids if bid.size < draft.size(bid.job)), key=lambda bid: bid.weight)
+    winners = [bid for bid in bids if bid.size >= draft.size(bid.job) and bid.speeds[bid.size] > bid.speed]
+    for bid in sorted(winners, key=lambda bid: (-bid.job.priority, -bid.weight)):
+        is_served = bid.job.phase is Phase.WAITING and bid.job.id in draft.promised
+        _grow(draft, bid, [] if is_served else donors)
+    for bid in donors:
+        if bid.speeds[bid.size] > bid.speed and bid.size < draft.size(bid.job):
+            draft.shed(bid.job, shrunk(draft.slots[bid.job.id], bid.role, bid.size))
+
+
+def _grow(draft: Draft, bid: Bid, donors: Iterable[Bid]) -> None:
+    job = bid.job
+    in_place = job.resizes_in_place and job.phase is Phase.RUNNING
+    least = draft.size(job) + in_place
+    put_back = None if in_place else draft.lift(job)
+    if bid.size >= least and not draft.place(job, bid.size):
+        if not make_room(draft, job, bid.size, _donations(draft, job, donors)):
+            faster = [
+                size for size, speed in bid.speeds.items() if least <= size < bid.size and speed > bid.speed
+            ]
+            faster = [size for size in faster if draft.within_limits(job, size)]
+            if size := largest_fit(draft.later, job, faster, draft.slots[job.id]):
+                draft.place(job, size)
+        elif draft.has_victims(job):
+            return
+    slots = draft.slots[job.id]
+    # The bid assumed the fewest nodes; the room that was found may be more scattered than is worth having.
+    if put_back and not (slots and bid.net * _speed_up(job, draft.size(job), span(slots)) > bid.speed):
+        put_back()
+
+
+def _donations(draft: Draft, job: JobView, donors: Iterable[Bid]) -> Iterator[Concession]:
+    for donor in donors:
+        victim = donor.job
+        if sizes := [size for size in donor.speeds if donor.size <= size < draft.size(victim)]:
+            cause = StopCause.PRIORITY if victim.priority < job.priority else StopCause.FAIRNESS
+            if victim.queue != job.queue and draft.quotas.is_guaranteed(job.queue, 1):
+                cause = StopCause.RECLAIM
+            yield Concession(victim, cause, sizes)

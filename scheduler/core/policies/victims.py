@@ -1,0 +1,119 @@
+"""Whom goodput may take room from, and in what order."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from scheduler.core import service
+from scheduler.core.draft import Draft
+from scheduler.core.model import JobView, StopCause, total_gpu_milli
+from scheduler.core.policies.sizing import shrink_cost, useful_sizes
+from scheduler.core.policies.standing import Standing
+from scheduler.core.preemption import STOP, Concession
+
+
+class Victims:
+    def __init__(self, draft: Draft, standing: Standing) -> None:
+        self._draft, self._standing = draft, standing
+
+    def concessions(self, job: JobView) -> Iterator[Concession]:
+        """Every shrink that the job may ask for, then every stop."""
+        draft = self._draft
+        for victim in self._elastic:
+            sizes = draft.smaller_sizes(victim)
+            if sizes and (cause := self._cause(job, victim, shrink=True)) and not self._shields(victim, job):
+                yield Concession(victim, cause, useful_sizes(draft, victim, sizes))
+        for priority, queue in sorted(self._groups, key=self._most_served_first):
+            by_right = self._right(job, queue, priority) is not None
+            if not by_right and not self._competes(job, queue, priority):
+                continue
+            for victim in self._groups[priority, queue]:
+                if not by_right and not service.is_movable(victim):
+                    break
+                if (
+                    not by_right
+                    and queue == job.queue
+                    and self._standing.band(victim) < self._standing.band(job)
+                ):
+                    break
+                if (
+                    draft.slots[victim.id]
+                    and (cause := self._cause(job, victim))
+                    and not self._shields(victim, job)
+                ):
+                    yield Concession(victim, cause, STOP)
+
+    def may_stop(self, job: JobView, victim: JobView) -> bool:
+        """Whether the job may stop the victim once the victim's minimum running time is over."""
+        return self._cause(job, victim) is not None
+
+    def _most_served_first(self, group: tuple[int, str]) -> tuple[int, bool, float, str]:
+        priority, queue = group
+        borrows, share = self._draft.quotas.share(queue)
+        return priority, not borrows, -share, queue
+
+    def _shields(self, victim: JobView, job: JobView) -> bool:
+        draft = self._draft
+        until = service.shielded_until(victim, draft.now, draft.settings)
+        if job.priority > victim.priority or until <= draft.now:
+            return False
+        draft.revisit(until)
+        return True
+
+    def _right(self, job: JobView, queue: str, priority: int) -> StopCause | None:
+        """What entitles the job to room held in a queue at a priority, whatever that costs the holder."""
+        quotas = self._draft.quotas
+        if queue == job.queue:
+            return StopCause.PRIORITY if priority < job.priority else None
+        if quotas.is_guaranteed(queue):
+            return None
+        if priority < job.priority:
+            return StopCause.PRIORITY
+        needs = job.gpu_milli()
+        reclaims = needs and quotas.by_queue[queue] and quotas.is_guaranteed(job.queue, needs)
+        return StopCause.RECLAIM if reclaims else None
+
+    def _competes(self, job: JobView, queue: str, priority: int) -> bool:
+        """Whether the job is on equal terms with holders in a queue at a priority."""
+        quotas = self._draft.quotas
+        return priority == job.priority and (
+            queue == job.queue
+            or (not quotas.is_guaranteed(queue) and quotas.share(job.queue) < quotas.share(queue))
+        )
+
+    def _cause(self, job: JobView, victim: JobView, *, shrink: bool = False) -> StopCause | None:
+        if cause := self._right(job, victim.queue, victim.priority):
+            return cause
+        is_harmless = service.is_resizable(victim) if shrink else service.is_movable(victim)
+        if not is_harmless or not self._competes(job, victim.queue, victim.priority):
+            return None
+        is_fair = shrink or self._standing.outranks(job, victim) or self._evens_out(job, victim)
+        return StopCause.FAIRNESS if is_fair else None
+
+    def _evens_out(self, job: JobView, victim: JobView) -> bool:
+        """Whether the victim's queue would still be as well served as the job's, so the move never reverses."""
+        quotas, held = self._draft.quotas, total_gpu_milli(self._draft.slots[victim.id])
+        if victim.queue == job.queue:
+            return False
+        served = quotas.share(job.queue, job.gpu_milli())
+        return quotas.share(victim.queue) > served and quotas.share(victim.queue, -held) >= served
+
+    @cached_property
+    def _elastic(self) -> list[JobView]:
+        draft = self._draft
+        elastic = [
+            job for job in draft.running if job.elastic_role and (job.checkpoints or job.resizes_in_place)
+        ]
+        return sorted(elastic, key=lambda job: (job.priority, job.missed_save, shrink_cost(draft, job)))
+
+    @cached_property
+    def _groups(self) -> dict[tuple[int, str], list[JobView]]:
+        """Running jobs by priority and queue, those that lose least by stopping first."""
+        groups: dict[tuple[int, str], list[JobView]] = {}
+        for job in sorted(self._draft.running, key=self._loss):
+            groups.setdefault((job.priority, job.queue), []).append(job)
+        return groups
+
+    def _loss(self, job: JobView) -> tuple[bool, float, float]:
+        if service.is_movable(job):
+            return False, -self._standing.band(job), -job.submitted_at
+        return True, (self._draft.now - job.placed_at) * total_gpu_milli(job.slots), -job.submitted_at

@@ -1,0 +1,109 @@
+"""Room set aside for a blocked gang, which others may use only if they cannot delay it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from scheduler.core import service, wording
+from scheduler.core.draft import Draft
+from scheduler.core.model import JobView
+from scheduler.core.placement import Slots, fits, place, span
+
+# How many blocked jobs are looked at for a reservation in one pass.
+MOST_CANDIDATES = 16
+
+
+class Reservation(NamedTuple):
+    job: JobView
+    slots: Slots
+    # When the room will be free at the latest; infinite if that hangs on a job with no time limit.
+    at: float
+
+    def describe(self, now: float) -> str:
+        reserved = (
+            f"The room it could use, on {wording.plural(span(self.slots), 'node')}, "
+            f"is reserved for {wording.job_and_needs(self.job)} and is ahead of it"
+        )
+        if self.at == math.inf:
+            return f"{reserved}. A job that checkpoints could go first."
+        return f"{reserved}. A job with a time limit under {wording.duration(self.at - now)} could go first."
+
+
+class Reservations:
+    """One reservation for the first blocked job in each part of the cluster, made only once it matters."""
+
+    def __init__(self, draft: Draft, may_stop: Callable[[JobView, JobView], bool]) -> None:
+        self._draft, self._may_stop = draft, may_stop
+        self._blocked: list[JobView] = []
+        self._examined = 0
+        self._made: list[Reservation] = []
+        self._contested: set[int] = set()
+
+    def add_blocked(self, job: JobView) -> None:
+        if len(self._blocked) < MOST_CANDIDATES and self._draft.within_limits(job):
+            self._blocked.append(job)
+
+    def barring(self, job: JobView) -> list[Reservation]:
+        """The reservations that the job might delay."""
+        draft = self._draft
+        if draft.quotas.is_guaranteed(job.queue, job.gpu_milli()):
+            # A borrower's reservation does not bind a queue that is within its quota.
+            binding = [
+                each
+                for each in self._all()
+                if draft.quotas.is_guaranteed(each.job.queue, each.job.gpu_milli())
+            ]
+        else:
+            binding = self._all()
+        ends = service.ends_by(job, draft.now)
+        can_leave = service.shielded_until(job, draft.now, draft.settings)
+        return [
+            each
+            for each in binding
+            if not (ends <= each.at < math.inf or (service.is_movable(job) and can_leave <= each.at))
+        ]
+
+    def imminent(self) -> Slots:
+        """Reserved room that will be needed before a job that grew into it could give it back."""
+        soon = self._draft.now + self._draft.settings.restart_cost + self._draft.settings.min_run
+        return tuple(slot for each in self._all() if each.at <= soon for slot in each.slots)
+
+    def _all(self) -> list[Reservation]:
+        for job in self._blocked[self._examined :]:
+            usable = self._usable_nodes(job)
+            if self._contested.isdisjoint(usable) and (reservation := self._reserve(job)):
+                self._made.append(reservation)
+                self._contested |= usable
+        self._examined = len(self._blocked)
+        return self._made
+
+    def _usable_nodes(self, job: JobView) -> set[int]:
+        empty, largest = self._draft.empty, max(job.roles, key=lambda role: role.demand.gpu_milli)
+        domains = empty.layout.domains(job)
+        return {node for domain in domains for node in empty.vacancies(largest, domain).capacity}
+
+    def _reserve(self, job: JobView) -> Reservation | None:
+        """Let other jobs go in the order that they must, until this one fits."""
+        draft = self._draft
+        if not draft.could_ever_run(job):
+            return None
+        future = draft.later.copy()
+        # Among jobs of unknown length, clear the emptiest nodes: they stay the emptiest, so the choice lasts.
+        free = {node: room.free_gpu_milli for node, room in future.rooms.items()}
+        departures = sorted(
+            (self._gone_at(draft.jobs[holder], job), -free.get(slots[0].node, 0), slots[0].node, holder)
+            for holder, slots in draft.slots.items()
+            if slots
+        )
+        for at, _, _, holder in departures:
+            future.give_back(draft.slots[holder])
+            if fits(future, job):
+                return Reservation(job, place(future, job) or (), at)
+        return None
+
+    def _gone_at(self, holder: JobView, job: JobView) -> float:
+        draft = self._draft
+        ends = service.ends_by(holder, draft.now)
+        if not self._may_stop(job, holder):
+            return ends
+        return min(ends, max(service.shielded_until(holder, draft.now, draft.settings), draft.now))

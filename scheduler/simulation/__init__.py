@@ -1,0 +1,22 @@
+"""Replays traces of jobs through the scheduler's core."""
+
+from scheduler.simulation.engine import simulate
+from scheduler.simulation.faults import random_faults, read_faults
+from scheduler.simulation.result import Outcome, Result
+from scheduler.simulation.traces import read_speeds, read_trace
+from scheduler.simulation.workload import Fault, InputError, SimulatedJob, Workload, uniform_nodes
+
+__all__ = [
+    "Fault",
+    "InputError",
+    "Outcome",
+    "Result",
+    "SimulatedJob",
+    "Workload",
+    "random_faults",
+    "read_faults",
+    "read_speeds",
+    "read_trace",
+    "simulate",
+    "uniform_nodes",
+]

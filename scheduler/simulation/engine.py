@@ -1,0 +1,196 @@
+"""Replays a workload through the same `decide` that the live cycle calls."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from scheduler.core import (
+    JobView,
+    Phase,
+    Plan,
+    Settings,
+    Snapshot,
+    check_invariants,
+    decide,
+    never_fits,
+    service,
+)
+from scheduler.core.cluster import Cluster, Layout
+from scheduler.core.draft import kind
+from scheduler.core.quotas import Quotas
+from scheduler.core.transitions import changed_by, requeued, served_by, stopped
+from scheduler.simulation.progress import Progress, sized_role, speed
+from scheduler.simulation.result import Outcome, Result
+from scheduler.simulation.workload import InputError, SimulatedJob, Workload
+
+DEFAULT_CHECKPOINT_EVERY = 1800.0
+
+
+def simulate(
+    workload: Workload,
+    policy: str,
+    settings: Settings | None = None,
+    *,
+    checkpoint_every: float = DEFAULT_CHECKPOINT_EVERY,
+    on_finish: Callable[[int], object] | None = None,
+    verify: bool = False,
+) -> Result:
+    """Run every job to its end. `on_finish` is told how many have ended; `verify` checks every plan."""
+    _refuse_the_impossible(workload)
+    settings = replace(settings or Settings(), reasons=False)
+    simulation = _Simulation(workload, policy, settings, checkpoint_every, verify)
+    while len(simulation.outcomes) < len(workload.jobs):
+        ended = len(simulation.outcomes)
+        simulation.step()
+        if on_finish and len(simulation.outcomes) > ended:
+            on_finish(len(simulation.outcomes))
+    gpus = sum(len(node.devices) for node in workload.nodes)
+    outcomes = tuple(sorted(simulation.outcomes, key=lambda outcome: outcome.job))
+    return Result(policy, gpus, outcomes, simulation.preemptions, simulation.interruptions)
+
+
+def _refuse_the_impossible(workload: Workload) -> None:
+    if not workload.jobs:
+        raise InputError("there are no jobs to simulate")
+    if len({job.view.id for job in workload.jobs}) < len(workload.jobs):
+        raise InputError("two jobs have the same id")
+    quotas = Quotas(workload.queues)
+    first_of_kind: dict[Hashable, SimulatedJob] = {}
+    for job in workload.jobs:
+        first_of_kind.setdefault(kind(job.view), job)
+    for job in first_of_kind.values():
+        over_limit = job.view.gpu_milli() > quotas.ceiling(job.view)
+        if why := quotas.excess(job.view) if over_limit else never_fits(job.view, workload.nodes):
+            raise InputError(f"{_name(job)} can never run. {why}")
+
+
+def _name(job: SimulatedJob) -> str:
+    return job.name or f"job {job.view.id}"
+
+
+class _Simulation:
+    """At each instant: completions, node faults, arrivals, then the scheduler. Stops take no time."""
+
+    def __init__(
+        self, workload: Workload, policy: str, settings: Settings, checkpoint_every: float, verify: bool
+    ) -> None:
+        self._workload, self._policy, self._settings = workload, policy, settings
+        self._checkpoint_every, self._verify = checkpoint_every, verify
+        self._nodes = {node.id: node for node in workload.nodes}
+        self._empty = Cluster(Layout(workload.nodes))
+        self._open_nodes = workload.nodes
+        self._down: Counter[int] = Counter()
+        # Both are latest first, so that the next event is popped from the end.
+        self._arrivals = sorted(
+            workload.jobs, key=lambda job: (job.view.submitted_at, job.view.id), reverse=True
+        )
+        changes = [(fault.start, fault.node, 1) for fault in workload.faults]
+        changes += [(fault.end, fault.node, -1) for fault in workload.faults]
+        self._node_changes = sorted(changes, reverse=True)
+        self._now = self._revisit_at = math.inf
+        self._views: dict[int, JobView] = {}
+        self._progress: dict[int, Progress] = {}
+        self._ends_at: dict[int, float] = {}
+        self._ends: list[tuple[float, int]] = []
+        # Who has given way to whom, until the beneficiary has its room.
+        self._victims: dict[int, list[int]] = {}
+        self.outcomes: list[Outcome] = []
+        self.preemptions = self.interruptions = 0
+
+    def step(self) -> None:
+        self._now = self._next_event()
+        while self._next_end() <= self._now:
+            self._finish(heapq.heappop(self._ends)[1])
+        while self._node_changes and self._node_changes[-1][0] <= self._now:
+            self._change_node(*self._node_changes.pop()[1:])
+        while self._arrivals and self._arrivals[-1].view.submitted_at <= self._now:
+            self._arrive(self._arrivals.pop())
+        self._revisit_at = math.inf
+        if len(self._ends_at) < len(self._views) or any(view.elastic_role for view in self._views.values()):
+            self._schedule()
+
+    def _next_event(self) -> float:
+        arrival = self._arrivals[-1].view.submitted_at if self._arrivals else math.inf
+        node_change = self._node_changes[-1][0] if self._node_changes else math.inf
+        if (at := min(arrival, node_change, self._next_end())) == math.inf:
+            stuck = self._progress[min(self._views)].job
+            raise InputError(f"{_name(stuck)} can never run: the nodes that it needs are never open together")
+        return min(at, self._revisit_at)
+
+    def _next_end(self) -> float:
+        while self._ends and self._ends_at.get(self._ends[0][1]) != self._ends[0][0]:
+            heapq.heappop(self._ends)
+        return self._ends[0][0] if self._ends else math.inf
+
+    def _arrive(self, job: SimulatedJob) -> None:
+        view, role = job.view, sized_role(job.view)
+        domains = self._empty.layout.domains(view)
+        per_node = max(self._empty.vacancies(role, domain).most_on_a_node for domain in domains)
+        self._views[view.id] = view
+        self._progress[view.id] = Progress(
+            job, speed(view, role.count, math.ceil(role.count / max(per_node, 1)))
+        )
+
+    def _finish(self, job: int) -> None:
+        view, progress = self._views.pop(job), self._progress.pop(job)
+        del self._ends_at[job]
+        used = service.gpu_seconds(view, self._now)
+        self.outcomes.append(
+            Outcome(
+                job,
+                view.submitted_at,
+                progress.first_started_at,
+                self._now,
+                progress.starts,
+                used,
+                progress.lost,
+            )
+        )
+
+    def _change_node(self, node: int, faults: int) -> None:
+        self._down[node] += faults
+        self._open_nodes = tuple(
+            replace(each, closed="down") if self._down[each.id] > 0 else each for each in self._workload.nodes
+        )
+        for view in list(self._views.values()):
+            if faults > 0 and any(slot.node == node for slot in view.slots):
+                self._progress[view.id].crash(self._now, self._checkpoint_every)
+                self._views[view.id] = requeued(view, self._now)
+                del self._ends_at[view.id]
+                self.interruptions += 1
+
+    def _schedule(self) -> None:
+        """Run passes until one stops nothing, as the live cycle does when it hears that replicas are gone."""
+        while True:
+            snapshot = Snapshot(
+                self._now, self._open_nodes, tuple(self._views.values()), (), self._workload.queues
+            )
+            plan = decide(snapshot, self._policy, self._settings)
+            if self._verify:
+                check_invariants(snapshot, plan)
+            self._carry_out(plan)
+            if not plan.stops and not plan.resizes:
+                self._revisit_at = plan.revisit_at
+                return
+
+    def _carry_out(self, plan: Plan) -> None:
+        for changed in list(changed_by(plan, self._views, self._nodes, self._now)):
+            was_waiting = self._views[changed.id].phase is Phase.WAITING
+            view = self._views[changed.id] = stopped(changed, self._now)
+            if not was_waiting and view.beneficiary is not None:
+                self._victims.setdefault(view.beneficiary, []).append(view.id)
+                self.preemptions += 1
+            progress = self._progress[view.id]
+            if view.phase is Phase.WAITING:
+                progress.stop(self._now)
+                del self._ends_at[view.id]
+                continue
+            progress.run(view, self._now, service.restart_cost(view, self._settings) if was_waiting else None)
+            self._ends_at[view.id] = min(progress.finishes_at, service.ends_by(view, self._now))
+            heapq.heappush(self._ends, (self._ends_at[view.id], view.id))
+        for beneficiary in served_by(plan):
+            for victim in self._victims.pop(beneficiary, ()):
+                if victim in self._views and self._views[victim].beneficiary == beneficiary:
+                    self._views[victim] = replace(self._views[victim], beneficiary=None)

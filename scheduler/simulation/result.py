@@ -1,0 +1,58 @@
+"""What a simulation found."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    job: int
+    submitted_at: float
+    first_started_at: float
+    finished_at: float
+    # Every start, move and resize that made it pause.
+    starts: int
+    gpu_seconds: float
+    # Seconds of progress, at the size asked for, that it had to make again.
+    lost_seconds: float
+
+    @property
+    def completion_time(self) -> float:
+        return self.finished_at - self.submitted_at
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    policy: str
+    gpus: int
+    outcomes: tuple[Outcome, ...]
+    # Stops and shrinks for the sake of another job.
+    preemptions: int
+    # Times that a job was running on a node that failed.
+    interruptions: int
+
+    @property
+    def completion_times(self) -> list[float]:
+        return sorted(outcome.completion_time for outcome in self.outcomes)
+
+    def summary(self) -> dict[str, float]:
+        outcomes, times = self.outcomes, self.completion_times
+        makespan = max(each.finished_at for each in outcomes) - min(each.submitted_at for each in outcomes)
+        offered = self.gpus * makespan
+        return {
+            "jobs": len(outcomes),
+            "mean_jct_s": fmean(times),
+            "median_jct_s": times[math.ceil(len(times) / 2) - 1],
+            "p99_jct_s": times[math.ceil(99 * len(times) / 100) - 1],
+            "mean_wait_s": fmean(each.first_started_at - each.submitted_at for each in outcomes),
+            "makespan_s": makespan,
+            "utilisation": math.fsum(each.gpu_seconds for each in outcomes) / offered if offered else 0.0,
+            "starts_per_job": fmean(each.starts for each in outcomes),
+            "preemptions": self.preemptions,
+            "interruptions": self.interruptions,
+            "lost_s": math.fsum(each.lost_seconds for each in outcomes),
+        }
+
+    def as_json(self) -> dict[str, object]:
+        return {"policy": self.policy, **self.summary()}
