@@ -1,0 +1,115 @@
+"""The server's side of muster.protocol. Django's middleware is too slow for a thousand agents."""
+
+import asyncio
+import logging
+import re
+from contextlib import suppress
+from typing import Any
+from urllib.parse import parse_qsl
+
+from django.db import DatabaseError
+from pydantic import ValidationError
+
+from controlplane import bare
+from controlplane.accounts.authentication import bearer_secret
+from controlplane.accounts.models import Token, TokenKind
+from controlplane.bare import HttpError, Receive, Scope, Send, in_database
+from jobs.states import Conflict
+from jobs.uploads import upload_path
+from muster import protocol
+from scheduler.actions.inventory import NotYours
+from scheduler.doorbell import doorbell
+from scheduler.models import Agent
+from scheduler.orders import desired_unless, may_download
+from scheduler.reports import known_stores, receive_logs, receive_report
+
+MAX_BODY_BYTES = 32 << 20
+BLOCK = 1 << 20
+logger = logging.getLogger(__name__)
+
+
+async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
+    try:
+        call = await in_database(_Call, scope, bare.limited(scope, receive, MAX_BODY_BYTES), send)
+        routes = {
+            ("GET", "stores"): call.stores,
+            ("POST", "report"): call.report,
+            ("POST", "logs"): call.logs,
+            ("GET", "desired"): call.desired,
+            ("GET", "code"): call.code,
+        }
+        if not (route := routes.get((scope["method"], scope["path"].removeprefix(protocol.ROOT)))):
+            raise HttpError(404, f"This server speaks {protocol.ROOT}; upgrade it before its agents.")
+        await route()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise HttpError(400, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    except NotYours as error:
+        raise HttpError(403, str(error)) from None
+    except Conflict as error:
+        raise HttpError(409, str(error)) from None
+    except (DatabaseError, OSError) as error:
+        logger.warning("Could not serve an agent: %s", error)
+        raise HttpError(503, f"The server cannot store anything just now ({error}).") from None
+
+
+class _Call:
+    """One authenticated request. Making it reads the database."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        token = Token.objects.find(bearer_secret(bare.header(scope, "authorization")) or "", TokenKind.AGENT)
+        if token is None:
+            raise HttpError(
+                401, "That is not a valid agent token; make one with `muster token create NAME --agent`."
+            )
+        self._key = bare.header(scope, protocol.AGENT_HEADER)
+        if not re.fullmatch("[0-9a-f]{32}", self._key):
+            raise HttpError(400, f"The {protocol.AGENT_HEADER} header must hold the agent's id.")
+        self._token_name = token.name
+        self._known = Agent.objects.filter(key=self._key, token_name=token.name).first()
+        self._query = dict(parse_qsl(scope["query_string"].decode("latin-1").replace("%00", "")))
+        self._receive, self._send = receive, send
+
+    @property
+    def _agent(self) -> Agent:
+        if self._known is None:
+            raise Conflict("This agent has not reported yet.")
+        return self._known
+
+    async def stores(self) -> None:
+        await self._reply(await in_database(known_stores, self._query.get("pool", "")))
+
+    async def report(self) -> None:
+        report = protocol.Report.model_validate_json(await bare.read_body(self._receive))
+        await in_database(receive_report, self._key, self._token_name, report)
+        await self._reply(None)
+
+    async def logs(self) -> None:
+        batch = protocol.LogBatch.model_validate_json(await bare.read_body(self._receive))
+        await self._reply(await in_database(receive_logs, self._known, batch))
+
+    async def desired(self) -> None:
+        desired, agent = None, self._agent
+        # Listening starts before the first look, so a change between the two is not missed.
+        with doorbell.listening(agent.pk) as rung, suppress(TimeoutError):
+            async with asyncio.timeout(protocol.POLL_SECONDS):
+                while not doorbell.closed:
+                    rung.clear()
+                    if desired := await in_database(desired_unless, agent, self._query.get("known", "")):
+                        break
+                    await rung.wait()
+        await self._reply(desired)
+
+    async def code(self) -> None:
+        digest = self._query.get("digest", "")
+        if not await in_database(may_download, self._agent, digest) or not upload_path(digest).exists():
+            raise HttpError(404, "The server does not have the job's code")
+        path = upload_path(digest)
+        with path.open("rb") as file:
+            await bare.start_reply(self._send, 200, "application/gzip", path.stat().st_size)
+            while block := await asyncio.to_thread(file.read, BLOCK):
+                await self._send({"type": "http.response.body", "body": block, "more_body": True})
+        await self._send({"type": "http.response.body"})
+
+    async def _reply(self, message: Any) -> None:
+        await bare.reply(self._send, message.model_dump_json() if message else "")

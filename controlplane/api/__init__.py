@@ -1,0 +1,1 @@
+"""The REST API. Views read rows and call actions; they change nothing themselves."""

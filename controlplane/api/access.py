@@ -1,0 +1,71 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, serializers, status
+from rest_framework.exceptions import PermissionDenied
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.accounts.actions import create_sign_in_path, create_token, revoke_token
+from controlplane.accounts.models import Token, TokenKind, User
+from controlplane.api.base import ApiViewSet
+
+
+class TokenSerializer(serializers.ModelSerializer[Token]):
+    user = serializers.CharField(source="user.username")
+
+    class Meta:
+        model = Token
+        fields = ["id", "name", "kind", "user", "created_at", "expires_at"]
+
+
+class NewTokenSerializer(TokenSerializer):
+    token = serializers.CharField(source="secret", help_text="Shown only this once.")
+
+    class Meta(TokenSerializer.Meta):
+        fields = [*TokenSerializer.Meta.fields, "token"]
+
+
+class TokenRequest(serializers.Serializer[Any]):
+    name = serializers.RegexField(r"^[^\x00-\x1f\x7f-\x9f]+$", max_length=100)
+    agent = serializers.BooleanField(default=False, help_text="For an agent; admins only.")
+    user = serializers.SlugRelatedField(
+        "username", queryset=User.objects.all(), required=False, help_text="For someone else; admins only."
+    )
+
+
+class TokenViewSet(mixins.ListModelMixin, ApiViewSet):
+    queryset = Token.objects.none()
+    serializer_class = TokenSerializer
+
+    def get_queryset(self) -> QuerySet[Token]:
+        tokens = Token.objects.valid().exclude(kind=TokenKind.SIGN_IN).select_related("user")
+        return tokens if self.user.is_superuser else tokens.filter(user=self.user)
+
+    @extend_schema(request=TokenRequest, responses={201: NewTokenSerializer})
+    def create(self, request: Request) -> Response:
+        body = self.body(TokenRequest)
+        holder = body.get("user", self.user)
+        if (body["agent"] or holder != self.user) and not self.user.is_superuser:
+            raise PermissionDenied("Only an admin may make a token for an agent or for someone else.")
+        kind = TokenKind.AGENT if body["agent"] else TokenKind.USER
+        token, secret = create_token(body["name"], kind, holder, actor=self.actor)
+        return Response({**TokenSerializer(token).data, "token": secret}, status.HTTP_201_CREATED)
+
+    def destroy(self, request: Request, pk: str) -> Response:
+        revoke_token(self.get_object(), actor=self.actor)
+        return Response(status=status.HTTP_204_NO_CONTENT)
+
+
+class SignInLinkSerializer(serializers.Serializer[Any]):
+    path = serializers.CharField()
+
+
+class SignInLinkViewSet(ApiViewSet):
+    serializer_class = SignInLinkSerializer
+
+    @extend_schema(request=None)
+    def create(self, request: Request) -> Response:
+        """A link that signs the caller in to the dashboard, once."""
+        return Response({"path": create_sign_in_path(self.user, actor=self.actor)}, status.HTTP_201_CREATED)

@@ -1,0 +1,86 @@
+"""What the views share."""
+
+from typing import Any, cast
+
+from rest_framework import serializers
+from rest_framework.parsers import BaseParser
+from rest_framework.permissions import BasePermission
+from rest_framework.renderers import BaseRenderer, JSONRenderer
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+from rest_framework.viewsets import GenericViewSet
+
+from controlplane.accounts.models import User
+from jobs.audit import Actor
+
+ID_PATTERN = "[0-9]{1,18}"
+
+
+class ApiViewSet(GenericViewSet[Any]):
+    lookup_value_regex = ID_PATTERN
+
+    @property
+    def user(self) -> User:
+        return cast(User, self.request.user)
+
+    @property
+    def actor(self) -> Actor:
+        return Actor.of(self.user)
+
+    def body(self, serializer: type[serializers.Serializer[Any]]) -> dict[str, Any]:
+        return _validated(serializer(data=self.request.data))
+
+    def read(self, size: int) -> bytes:
+        """The next part of the body, in a view that uses RawParser."""
+        stream = cast(dict[str, Any], self.request.data).get("stream")
+        return bytes(stream.read(size)) if stream else b""
+
+    def query(self, serializer: type[serializers.Serializer[Any]]) -> dict[str, Any]:
+        return _validated(serializer(data=self.request.query_params))
+
+    def page(self, rows: Any, serializer: type[serializers.Serializer[Any]]) -> Response:
+        return self.get_paginated_response(serializer(self.paginate_queryset(rows), many=True).data)
+
+
+def _validated(serializer: serializers.Serializer[Any]) -> dict[str, Any]:
+    serializer.is_valid(raise_exception=True)
+    return dict(serializer.validated_data)
+
+
+class IsAdmin(BasePermission):
+    message = "Only an admin may do this."
+
+    def has_permission(self, request: Request, view: APIView) -> bool:
+        return bool(request.user.is_superuser)
+
+
+class RawParser(BaseParser):
+    """Hands over the body unread, whatever it is labelled: curl calls everything a form."""
+
+    media_type = "*/*"
+
+    def parse(self, stream: Any, media_type: str | None = None, parser_context: Any = None) -> Any:
+        return {"stream": stream}
+
+
+class BytesRenderer(BaseRenderer):
+    """Lets a client ask for a type that the view writes itself. Errors are still JSON."""
+
+    charset = None
+
+    def render(self, data: Any, accepted_media_type: str | None = None, renderer_context: Any = None) -> Any:
+        if isinstance(data, bytes):
+            return data
+        renderer_context["response"]["Content-Type"] = JSONRenderer.media_type
+        return JSONRenderer().render(data)
+
+
+class TextRenderer(BytesRenderer):
+    media_type = "text/plain"
+    format = "text"
+
+
+class ProtobufRenderer(BytesRenderer):
+    media_type = "application/x-protobuf"
+    format = "protobuf"

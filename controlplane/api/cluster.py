@@ -1,0 +1,127 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, serializers, status
+from rest_framework.decorators import action
+from rest_framework.exceptions import NotFound
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.base import ApiViewSet, IsAdmin
+from controlplane.api.serializers import NodeSerializer, PreemptionSerializer, QueueSerializer
+from jobs.models import Job, Queue
+from scheduler import ledger
+from scheduler.actions import nodes as actions
+from scheduler.actions.quarantine import lift_quarantine
+from scheduler.models import Node, Preemption, PreemptionCause
+from scheduler.occupancy import nodes_with_occupancy
+
+
+class DrainRequest(serializers.Serializer[Any]):
+    reason = serializers.CharField(max_length=1000, default="", allow_blank=True)
+    force = serializers.BooleanField(default=False, help_text="Also stop jobs that cannot checkpoint.")
+
+
+class NodeViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
+    queryset = Node.objects.none()
+    serializer_class = NodeSerializer
+    filterset_fields = ["state", "pool"]
+    lookup_field = "name"
+    lookup_value_regex = "[A-Za-z0-9._-]+"
+
+    def get_queryset(self) -> QuerySet[Node]:
+        return nodes_with_occupancy()
+
+    def get_object(self) -> Node:
+        if not (node := self.get_queryset().filter(name=self.kwargs["name"]).first()):
+            raise NotFound(f"There is no node named {self.kwargs['name']}.")
+        return node
+
+    def get_permissions(self) -> list[Any]:
+        return [*super().get_permissions(), *([] if self.action in ("list", "retrieve") else [IsAdmin()])]
+
+    @extend_schema(request=DrainRequest)
+    @action(methods=["post"], detail=True)
+    def drain(self, request: Request, name: str) -> Response:
+        """Closes the node and moves off it the jobs that checkpoint. The others may finish, unless forced."""
+        actions.drain(self.get_object(), actor=self.actor, **self.body(DrainRequest))
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(methods=["post"], detail=True)
+    def undrain(self, request: Request, name: str) -> Response:
+        """Opens a drained node again."""
+        actions.undrain(self.get_object(), actor=self.actor)
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(methods=["post"], detail=True)
+    def lost(self, request: Request, name: str) -> Response:
+        """Declares the node lost, so that its jobs restart elsewhere now."""
+        actions.declare_lost(self.get_object(), actor=self.actor)
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(methods=["post"], detail=True, url_path="lift-quarantine")
+    def lift_quarantine(self, request: Request, name: str) -> Response:
+        """Opens a quarantined node again, and forgets the evidence against it."""
+        lift_quarantine(self.get_object(), actor=self.actor)
+        return self.retrieve(request)
+
+    def destroy(self, request: Request, name: str) -> Response:
+        """Forgets a lost node."""
+        actions.remove(self.get_object(), actor=self.actor)
+        return Response(status=status.HTTP_204_NO_CONTENT)
+
+
+class QueueViewSet(mixins.ListModelMixin, ApiViewSet):
+    queryset = Queue.objects.prefetch_related("members")
+    serializer_class = QueueSerializer
+
+
+class PreemptionFilter(filters.FilterSet):  # type: ignore[misc]
+    job = filters.NumberFilter("attempt__job", min_value=1, max_value=2**63 - 1)
+    cause = filters.ChoiceFilter(choices=PreemptionCause.choices)
+
+
+class PreemptionViewSet(mixins.ListModelMixin, ApiViewSet):
+    queryset = Preemption.objects.none()
+    serializer_class = PreemptionSerializer
+    filterset_class = PreemptionFilter
+
+    def get_queryset(self) -> QuerySet[Preemption]:
+        visible = Preemption.objects.filter(attempt__job__in=Job.objects.visible_to(self.user))
+        return visible.select_related("attempt").defer("attempt__cluster_spec")
+
+
+class UsageQuery(serializers.Serializer[Any]):
+    by = serializers.ChoiceField(list(ledger.GROUPINGS), default="user")
+    job = serializers.IntegerField(min_value=1, max_value=2**63 - 1, required=False)
+    since = serializers.DateTimeField(required=False, help_text="Leaves out attempts that ended before this.")
+
+
+class UsageSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    allocated = serializers.FloatField(help_text="GPU-seconds; the sum of the six parts.")
+    startup = serializers.FloatField()
+    training = serializers.FloatField()
+    saving = serializers.FloatField()
+    redone = serializers.FloatField()
+    hung = serializers.FloatField()
+    unknown = serializers.FloatField()
+    goodput = serializers.FloatField(allow_null=True, help_text="Training, out of all that is not unknown.")
+
+
+class UsageViewSet(ApiViewSet):
+    serializer_class = UsageSerializer
+
+    @extend_schema(parameters=[UsageQuery])
+    def list(self, request: Request) -> Response:
+        """The goodput ledger, summed by job, user, queue or node."""
+        query, jobs = self.query(UsageQuery), Job.objects.visible_to(self.user)
+        totals = ledger.totals(
+            jobs.filter(pk=query["job"]) if "job" in query else jobs, query["by"], query.get("since")
+        )
+        return self.page([{"name": name, **parts} for name, parts in totals.items()], UsageSerializer)

@@ -1,0 +1,32 @@
+"""Every refusal has `detail`, one line for a person. A 400 also has `errors`, by field."""
+
+from typing import Any
+
+from rest_framework import status
+from rest_framework.exceptions import ValidationError
+from rest_framework.response import Response
+from rest_framework.views import exception_handler
+
+from jobs.spec.errors import SpecError
+from jobs.states import Conflict
+from muster.archive import BadArchiveError
+
+
+def explain(error: Exception, context: dict[str, Any]) -> Response | None:
+    if isinstance(error, SpecError):
+        return _by_field({path: [problem] for path, problem in error.problems.items()})
+    if isinstance(error, BadArchiveError):
+        return _by_field({"archive": [str(error)]})
+    if isinstance(error, ValidationError):
+        return _by_field(error.detail if isinstance(error.detail, dict) else {"request": error.detail})
+    if isinstance(error, Conflict):
+        return Response({"detail": str(error)}, status.HTTP_409_CONFLICT)
+    return exception_handler(error, context)
+
+
+def _by_field(errors: dict[Any, Any]) -> Response:
+    lines = [
+        f"{path}: {' '.join(map(str, problems)) if isinstance(problems, list) else problems}"
+        for path, problems in errors.items()
+    ]
+    return Response({"detail": "; ".join(lines), "errors": errors}, status.HTTP_400_BAD_REQUEST)

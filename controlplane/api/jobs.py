@@ -1,0 +1,174 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import Http404, HttpResponseBase
+from django_filters import rest_framework as filters
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import mixins, serializers, status
+from rest_framework.decorators import action
+from rest_framework.exceptions import NotFound, PermissionDenied
+from rest_framework.renderers import JSONRenderer
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.base import ApiViewSet, ProtobufRenderer, RawParser, TextRenderer
+from controlplane.api.logs import LogQuery, log_response
+from controlplane.api.serializers import AttemptSerializer, EventSerializer, JobSerializer
+from jobs.frameworks.server_def import ServerDef
+from jobs.models import Job
+from jobs.spec.documents import MAX_BYTES
+from jobs.spec.parsing import read_spec
+from jobs.spec.schema import JobSpec
+from jobs.states import Conflict, JobState
+from scheduler.actions import jobs as actions
+from scheduler.actions.submit import submit
+
+
+class JobFilter(filters.FilterSet):  # type: ignore[misc]
+    state = filters.MultipleChoiceFilter(choices=JobState.choices, distinct=False)
+    name = filters.CharFilter()
+    owner = filters.CharFilter("owner__username")
+    queue = filters.CharFilter("queue__name")
+
+
+class SubmitQuery(serializers.Serializer[Any]):
+    code = serializers.CharField(
+        required=False, help_text="An upload's digest, in place of the spec's `code`."
+    )
+
+
+class SubmitHeaders(serializers.Serializer[Any]):
+    idempotency_key = serializers.CharField(max_length=255, allow_blank=True)
+
+
+class CancelRequest(serializers.Serializer[Any]):
+    force = serializers.BooleanField(default=False, help_text="Kill at once, with no grace.")
+
+
+class ScaleRequest(serializers.Serializer[Any]):
+    replicas = serializers.IntegerField(
+        allow_null=True, help_text="Null hands the size back to the scheduler."
+    )
+    role = serializers.CharField(required=False)
+
+
+class ReplicaQuery(serializers.Serializer[Any]):
+    role = serializers.CharField()
+    index = serializers.IntegerField(min_value=0, max_value=2**31 - 1, default=0)
+    attempt = serializers.IntegerField(
+        min_value=1, max_value=2**31 - 1, required=False, help_text="Else the latest."
+    )
+
+
+class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
+    queryset = Job.objects.none()
+    serializer_class = JobSerializer
+    filterset_class = JobFilter
+
+    def get_queryset(self) -> QuerySet[Job]:
+        return Job.objects.visible_to(self.user).select_related("owner", "queue").order_by("-id")
+
+    def get_parsers(self) -> list[Any]:
+        submitting = self.request is not None and not self.detail
+        return [RawParser()] if submitting else super().get_parsers()
+
+    def get_object(self) -> Job:
+        try:
+            job = self.get_queryset().get(pk=self.kwargs["pk"])
+        except Job.DoesNotExist:
+            raise NotFound(f"There is no job {self.kwargs['pk']}.") from None
+        if self.request.method == "POST" and not job.may_be_changed_by(self.user):
+            raise PermissionDenied(f"Only {job.owner} or an admin may change {job}.")
+        return job
+
+    @extend_schema(
+        request={"application/json": JobSpec, "application/yaml": JobSpec},
+        parameters=[SubmitQuery, OpenApiParameter("Idempotency-Key", location=OpenApiParameter.HEADER)],
+        responses={201: JobSerializer},
+    )
+    def create(self, request: Request) -> Response:
+        """Submits a job. Sent again with the same Idempotency-Key, it returns the same job."""
+        headers = SubmitHeaders(data={"idempotency_key": request.headers.get("Idempotency-Key", "")})
+        headers.is_valid(raise_exception=True)
+        spec = read_spec(self.read(MAX_BYTES + 1), overrides=self.query(SubmitQuery))
+        job = submit(spec, actor=self.actor, **headers.validated_data)
+        return Response(JobSerializer(job).data, status.HTTP_201_CREATED)
+
+    @extend_schema(request=CancelRequest)
+    @action(methods=["post"], detail=True)
+    def cancel(self, request: Request, pk: str) -> Response:
+        """Ends the job, gracefully unless forced."""
+        return _shown(actions.cancel(self.get_object().pk, actor=self.actor, **self.body(CancelRequest)))
+
+    @extend_schema(request=None)
+    @action(methods=["post"], detail=True)
+    def preempt(self, request: Request, pk: str) -> Response:
+        """Stops the job gracefully and puts it back in line."""
+        return _shown(actions.preempt(self.get_object().pk, actor=self.actor))
+
+    @extend_schema(request=None)
+    @action(methods=["post"], detail=True)
+    def suspend(self, request: Request, pk: str) -> Response:
+        """Stops the job gracefully and keeps it out of line until it is resumed."""
+        return _shown(actions.suspend(self.get_object().pk, actor=self.actor))
+
+    @extend_schema(request=None)
+    @action(methods=["post"], detail=True)
+    def resume(self, request: Request, pk: str) -> Response:
+        """Puts a suspended job back in line."""
+        return _shown(actions.resume(self.get_object().pk, actor=self.actor))
+
+    @extend_schema(request=ScaleRequest)
+    @action(methods=["post"], detail=True)
+    def scale(self, request: Request, pk: str) -> Response:
+        """Pins a role at a size within its range."""
+        job, body = self.get_object(), self.body(ScaleRequest)
+        return _shown(actions.scale(job.pk, body["replicas"], role_name=body.get("role"), actor=self.actor))
+
+    @extend_schema(responses=AttemptSerializer(many=True), filters=False)
+    @action(detail=True)
+    def attempts(self, request: Request, pk: str) -> Response:
+        """The restart history, oldest first."""
+        attempts = self.get_object().attempts.select_related("first_failure__attempt")
+        return self.page(attempts.prefetch_related("replicas"), AttemptSerializer)
+
+    @extend_schema(responses=EventSerializer(many=True), filters=False)
+    @action(detail=True)
+    def events(self, request: Request, pk: str) -> Response:
+        """Everything that has happened to the job, oldest first."""
+        return self.page(self.get_object().events.all(), EventSerializer)
+
+    @extend_schema(parameters=[LogQuery], responses={(200, "text/plain"): OpenApiTypes.STR})
+    @action(detail=True, renderer_classes=[JSONRenderer, TextRenderer])
+    def logs(self, request: Request, pk: str) -> HttpResponseBase:
+        """The logs that match. When there are several, each has a heading."""
+        return log_response(self.get_object(), **self.query(LogQuery))
+
+    @extend_schema(
+        parameters=[ReplicaQuery],
+        responses={
+            (200, JSONRenderer.media_type): OpenApiTypes.OBJECT,
+            (200, ProtobufRenderer.media_type): OpenApiTypes.BINARY,
+        },
+    )
+    @action(detail=True, url_path="server-def", renderer_classes=[JSONRenderer, ProtobufRenderer])
+    def server_def(self, request: Request, pk: str) -> Response:
+        """A replica's TensorFlow ServerDef, with its ClusterDef."""
+        job, query = self.get_object(), self.query(ReplicaQuery)
+        released = job.attempts.exclude(released_at=None)
+        attempt = (released.filter(number=query["attempt"]) if "attempt" in query else released).last()
+        if attempt is None:
+            raise Conflict(
+                f"No such attempt of {job} has passed its barrier, so there is no cluster spec yet."
+            )
+        role, index = query["role"].lower(), query["index"]
+        if index >= len(attempt.cluster_spec.get(role, ())):
+            raise Http404(f"Attempt {attempt.number} has no replica {role}-{index}.")
+        server = ServerDef(attempt.cluster_spec, role, index)
+        as_protobuf = isinstance(request.accepted_renderer, ProtobufRenderer)
+        return Response(server.as_protobuf() if as_protobuf else server.as_json())
+
+
+def _shown(job: Job) -> Response:
+    return Response(JobSerializer(job).data)

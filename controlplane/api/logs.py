@@ -1,0 +1,57 @@
+"""A job's logs as one stream of text."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+from django.http import StreamingHttpResponse
+from rest_framework import serializers
+from rest_framework.exceptions import ValidationError
+
+from jobs.logs import Log
+from jobs.models import Job, Replica
+
+
+def _number(help_text: str, largest: int = 2**31 - 1) -> serializers.IntegerField:
+    return serializers.IntegerField(min_value=0, max_value=largest, required=False, help_text=help_text)
+
+
+class LogQuery(serializers.Serializer[Any]):
+    attempt = _number("An attempt's number.")
+    role = serializers.CharField(required=False)
+    index = _number("A replica's index in its role.")
+    replica = _number("A replica's id.", 2**63 - 1)
+    offset = _number("Skip this many bytes of a single log.", 2**63 - 1)
+    tail = _number("Only this many lines from the end of each log.")
+
+
+def log_response(
+    job: Job, offset: int = 0, tail: int | None = None, **selection: Any
+) -> StreamingHttpResponse:
+    columns = {"attempt": "attempt__number", "role": "role__iexact", "index": "index", "replica": "pk"}
+    matching = Replica.objects.filter(
+        attempt__job=job, **{columns[name]: value for name, value in selection.items()}
+    )
+    replicas = list(matching.select_related("attempt").defer("attempt__cluster_spec"))
+    if offset and len(replicas) > 1:
+        raise ValidationError({"offset": ["It applies to one log; choose a replica."]})
+    return StreamingHttpResponse(
+        _unblocked(_text(replicas, offset, tail)), content_type="text/plain; charset=utf-8"
+    )
+
+
+def _text(replicas: Sequence[Replica], offset: int, tail: int | None) -> Iterator[bytes]:
+    block = b"\n"
+    for replica in replicas:
+        log = Log(replica)
+        if len(replicas) > 1 and log.size():
+            yield b"" if block.endswith(b"\n") else b"\n"
+            yield (block := f"==> attempt {replica.attempt.number}, {replica.whereabouts} <==\n".encode())
+        for block in log.read(offset if tail is None else max(offset, log.start_of_last(tail))):
+            yield block
+
+
+async def _unblocked(blocks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Under ASGI, Django would collect a plain iterator whole before sending any of it."""
+    while (block := await asyncio.to_thread(next, blocks, None)) is not None:
+        yield block

@@ -1,0 +1,125 @@
+"""What the API says of each thing."""
+
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from jobs.logs import Log
+from jobs.models import Attempt, Event, Job, Queue, Replica
+from jobs.spec.schema import JobSpec
+from muster.units import format_milli
+from scheduler.models import Device, Node, Preemption
+
+
+class MilliField(serializers.FloatField):
+    def to_representation(self, value: Any) -> Any:
+        return format_milli(value)
+
+
+class JobSerializer(serializers.ModelSerializer[Job]):
+    owner = serializers.CharField(source="owner.username")
+    queue = serializers.CharField(source="queue.name")
+    spec = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Job
+        fields = [
+            *("id", "name", "state", "reason", "owner", "queue", "priority", "spec"),
+            *("attempt_count", "failures", "exit_code", "checkpoint_step"),
+            *("submitted_at", "started_at", "ended_at", "not_before"),
+        ]
+
+    @extend_schema_field(JobSpec)  # type: ignore[arg-type]
+    def get_spec(self, job: Job) -> dict[str, Any]:
+        return job.spec.as_json()
+
+
+class ReplicaSerializer(serializers.ModelSerializer[Replica]):
+    node = serializers.CharField(source="node_name")
+    devices = serializers.ListField(source="device_uuids", child=serializers.CharField())
+    address = serializers.CharField(source="endpoint", allow_null=True)
+    log_size = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Replica
+        fields = [
+            *("id", "role", "index", "rank", "node", "devices", "address", "state"),
+            *("exit_code", "signal", "killed", "out_of_memory", "error", "last_lines"),
+            *("started_at", "ended_at", "log_size"),
+        ]
+
+    def get_log_size(self, replica: Replica) -> int:
+        return Log(replica).size()
+
+
+class AttemptSerializer(serializers.ModelSerializer[Attempt]):
+    replicas = ReplicaSerializer(many=True)
+    first_failure = ReplicaSerializer(allow_null=True)
+
+    class Meta:
+        model = Attempt
+        fields = [
+            *("number", "state", "outcome", "reason", "first_failure", "cluster_spec"),
+            *("step", "resumed_step", "checkpoint_step", "grace"),
+            *("created_at", "released_at", "stopping_at", "ended_at", "replicas"),
+        ]
+
+
+class EventSerializer(serializers.ModelSerializer[Event]):
+    class Meta:
+        model = Event
+        fields = ["id", "at", "kind", "actor", "message", "job", "node"]
+
+
+class PreemptionSerializer(serializers.ModelSerializer[Preemption]):
+    job = serializers.IntegerField(source="attempt.job_id")
+    attempt = serializers.IntegerField(source="attempt.number")
+
+    class Meta:
+        model = Preemption
+        fields = [
+            *("id", "job", "attempt", "cause", "reason", "actor", "beneficiary"),
+            *("noticed_at", "deadline", "saved_at", "exited_at"),
+            *("saved_step", "killed", "lost_steps", "lost_seconds"),
+        ]
+
+
+class QueueSerializer(serializers.ModelSerializer[Queue]):
+    members = serializers.SlugRelatedField[Any](many=True, read_only=True, slug_field="username")
+    max_grace = serializers.FloatField(source="max_grace.total_seconds", help_text="Seconds.")
+
+    class Meta:
+        model = Queue
+        fields = ["name", "members", "max_grace"]
+
+
+class DeviceSerializer(serializers.ModelSerializer[Device]):
+    allocated = MilliField(source="allocated_milli")
+    jobs = serializers.ListField(source="holder_ids", child=serializers.IntegerField())
+
+    class Meta:
+        model = Device
+        fields = ["index", "uuid", "model", "memory", "simulated", "allocated", "jobs"]
+
+
+class AmountsSerializer(serializers.Serializer[Any]):
+    gpu = MilliField(source="gpu_milli")
+    cpu = MilliField(source="cpu_milli")
+    memory = serializers.IntegerField()
+
+
+class NodeSerializer(serializers.ModelSerializer[Node]):
+    status = serializers.CharField(help_text="`state`, or what else keeps new work away.")
+    reason = serializers.CharField()
+    heard_at = serializers.DateTimeField(source="agent.heard_at")
+    capacity = AmountsSerializer()
+    allocated = AmountsSerializer()
+    devices = DeviceSerializer(many=True)
+
+    class Meta:
+        model = Node
+        fields = [
+            *("id", "name", "state", "status", "reason", "address", "pool", "store_path", "capabilities"),
+            *("heard_at", "capacity", "allocated", "devices"),
+        ]

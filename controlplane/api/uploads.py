@@ -1,0 +1,26 @@
+from functools import partial
+from typing import Any
+
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers, status
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.base import ApiViewSet, RawParser
+from jobs.uploads import store_upload
+
+
+class UploadSerializer(serializers.Serializer[Any]):
+    digest = serializers.CharField(help_text="For a spec's `code`.")
+
+
+class UploadViewSet(ApiViewSet):
+    serializer_class = UploadSerializer
+    parser_classes = [RawParser]
+
+    @extend_schema(request={"application/gzip": OpenApiTypes.BINARY})
+    def create(self, request: Request) -> Response:
+        """Stores a .tar.gz of code, which is unpacked on each node of a job that names it."""
+        blocks = iter(partial(self.read, 1 << 20), b"")
+        return Response({"digest": store_upload(blocks, actor=self.actor)}, status.HTTP_201_CREATED)

@@ -1,0 +1,21 @@
+from django.urls import path
+from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
+from rest_framework.routers import SimpleRouter
+
+from controlplane.api import access, cluster, jobs, uploads
+
+router = SimpleRouter()
+router.register("jobs", jobs.JobViewSet, "api-job")
+router.register("uploads", uploads.UploadViewSet, "api-upload")
+router.register("nodes", cluster.NodeViewSet, "api-node")
+router.register("queues", cluster.QueueViewSet, "api-queue")
+router.register("preemptions", cluster.PreemptionViewSet, "api-preemption")
+router.register("usage", cluster.UsageViewSet, "api-usage")
+router.register("tokens", access.TokenViewSet, "api-token")
+router.register("sign-in-links", access.SignInLinkViewSet, "api-sign-in-link")
+
+urlpatterns = [
+    path("schema/", SpectacularAPIView.as_view(), name="api-schema"),
+    path("docs/", SpectacularSwaggerSplitView.as_view(url_name="api-schema"), name="api-docs"),
+    *router.urls,
+]

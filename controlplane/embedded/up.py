@@ -1,0 +1,157 @@
+"""Brings the whole of Muster up in this process, and takes it down again."""
+
+import queue
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+
+from controlplane.accounts.actions import create_sign_in_path, ensure_admin
+from controlplane.accounts.models import TokenKind
+from controlplane.embedded.credentials import TOKEN_NAME, kept_token, write_client_file
+from controlplane.embedded.demo import submit_demo
+from controlplane.embedded.services import Services, listen
+from jobs.audit import INSTALLER
+from jobs.gang import endpoint
+from jobs.models import Job
+from muster.agent.agent import Agent
+from muster.agent.host import Host, host_agent
+from muster.agent.network import Network, named_network, outward_network
+from muster.client import Client
+from muster.home import CLIENT_FILE, claim
+from muster.protocol import LeaveCause, Leaving
+from muster.units import counted
+from scheduler.actions.nodes import live_replicas
+from scheduler.lease import forget_lease
+
+LOCAL = "local"
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    port: int
+    address: str | None
+    nodes: int
+    gpus: int | None
+    cpus: int | None
+    memory: int | None
+    shared: Path | None
+    demo: bool
+
+
+class Embedded:
+    def __init__(self, options: Options, say: Callable[[str], None]) -> None:
+        self._options, self._say = options, say
+        self._home: Path = settings.MUSTER_HOME
+        # Signals, and the errors of failed services. SimpleQueue alone is safe to use in a signal handler.
+        self._interruptions: queue.SimpleQueue[int | BaseException] = queue.SimpleQueue()
+        self._services = Services(failed=self._interruptions.put)
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(
+                claim(self._home, "Another `muster up`", "use that one, or choose another --home")
+            )
+            listener = stack.enter_context(listen(self._options.host, self._options.port))
+            host, port = listener.getsockname()[:2]
+            url = f"http://{endpoint(_EVERYWHERE.get(host, host), port)}"
+            network = self._network(host)
+            # Its presence says that Muster is ready.
+            (self._home / CLIENT_FILE).unlink(missing_ok=True)
+            _migrate()
+            forget_lease()
+            admin = ensure_admin("admin", actor=INSTALLER)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda received, _: self._interruptions.put(received))
+
+            stack.enter_context(self._services.scheduling())
+            stack.enter_context(self._services.web(listener))
+            agent = self._start_agent(stack, network, url, kept_token(self._home, TokenKind.AGENT, admin))
+            while not agent.joined.wait(0.02):
+                if self._interruption(timeout=0):
+                    return
+            token = kept_token(self._home, TokenKind.USER, admin)
+            link = create_sign_in_path(admin, actor=INSTALLER)
+            if self._options.demo:
+                with Client(url, token) as client:
+                    link += f"&next=/jobs/{submit_demo(client)}/"
+            write_client_file(self._home, url, token)
+            self._greet(f"http://{endpoint(network.address, port)}" if host in _EVERYWHERE else url, link)
+
+            if self._interruption() == signal.SIGINT:
+                self._save_local_jobs(agent)
+            self._say_goodbye()
+
+    def _network(self, host: str) -> Network:
+        if self._options.address or host not in _EVERYWHERE:
+            return named_network(self._options.address or host)
+        return outward_network()
+
+    def _start_agent(self, stack: ExitStack, network: Network, url: str, token: str) -> Agent:
+        """Even with no nodes, since it must retire those of the last run and see their replicas out."""
+        options = self._options
+        host = Host(
+            name=LOCAL,
+            state=self._home / "agents" / LOCAL,
+            network=network,
+            nodes=options.nodes,
+            gpus=options.gpus,
+            cpu_milli=options.cpus,
+            memory=options.memory,
+            shared=options.shared or self._home / "shared",
+        )
+        agent = stack.enter_context(host_agent(host, url, token))
+        stack.enter_context(self._services.running("local agent", agent.run, agent.stop, wait=5))
+        return agent
+
+    def _greet(self, url: str, link: str) -> None:
+        self._say(
+            f"Muster is up at {url} with {counted(self._options.nodes, 'local node')}, in {self._home}."
+        )
+        self._say(f"Sign in, once: {url}{link}")
+        if self._options.demo:
+            self._say("The demo job is starting; the link opens it.")
+        self._say("Press Ctrl-C to stop.")
+
+    def _interruption(self, timeout: float | None = None) -> int | None:
+        with suppress(queue.Empty):
+            if isinstance(interruption := self._interruptions.get(timeout=timeout), BaseException):
+                raise interruption
+            return interruption
+        return None
+
+    def _save_local_jobs(self, agent: Agent) -> None:
+        agent.announce(Leaving(cause=LeaveCause.SHUTDOWN, detail="`muster up` was stopped"))
+        saving = live_replicas().filter(
+            placement__node__agent__token_name=TOKEN_NAME, attempt__job__checkpoints=True
+        )
+        if jobs := saving.values("attempt__job").distinct().count():
+            self._say(
+                f"Waiting for {counted(jobs, 'job')} to save. Press Ctrl-C again to stop without waiting."
+            )
+            ids = list(saving.values_list("attempt", flat=True))
+            while live_replicas().filter(attempt__in=ids).exists() and not self._interruption(timeout=0.05):
+                pass
+
+    def _say_goodbye(self) -> None:
+        running = Job.objects.filter(pk__in=live_replicas().values("attempt__job")).count()
+        if running:
+            self._say(
+                f"Stopped. {counted(running, 'job')} will run on; the next `muster up` adopts what runs."
+            )
+        else:
+            self._say("Stopped.")
+
+
+def _migrate() -> None:
+    executor = MigrationExecutor(connection)
+    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+        call_command("migrate", verbosity=0)

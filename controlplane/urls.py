@@ -1,0 +1,12 @@
+from django.contrib import admin
+from django.urls import include, path
+
+from controlplane import probes
+
+urlpatterns = [
+    path("healthz", probes.healthz),
+    path("readyz", probes.readyz),
+    path("api/v1/", include("controlplane.api.urls")),
+    path("", include("controlplane.accounts.urls")),
+    path("admin/", admin.site.urls),
+]

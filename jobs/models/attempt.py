@@ -1,0 +1,156 @@
+from datetime import datetime
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from jobs.gang import Gang, Member, endpoint
+from jobs.models.job import Job, new_key
+from jobs.states import LIVE_REPLICA_STATES, AttemptState, Outcome, ReplicaState
+from muster.protocol import Observation, Progress, Refusal
+
+
+class Setback(models.TextChoices):
+    """How an attempt ended without anyone asking. Each kind backs off, under a bound of its own."""
+
+    FAILURE = "failure"
+    START = "start"
+    HANG = "hang"
+    RESTART = "restart"
+    NODE = "node"
+
+
+class Attempt(models.Model):
+    """One start of a job's gang."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
+    number = models.PositiveIntegerField()
+    state = models.CharField(max_length=16, choices=AttemptState, default=AttemptState.STARTING)
+    token = models.CharField(max_length=32, default=new_key, editable=False)
+    cluster_spec = models.JSONField(null=True)
+    agreement = models.CharField(max_length=300, blank=True)
+    deadline = models.DateTimeField(
+        null=True, db_index=True, help_text="Of the barrier, then of the time limit."
+    )
+
+    stop_cause = models.CharField(max_length=16, choices=Outcome, blank=True)
+    grace = models.FloatField(null=True, help_text="Seconds from the signal to SIGKILL.")
+    outcome = models.CharField(max_length=16, choices=Outcome, null=True)  # noqa: DJ001 (null while live)
+    reason = models.TextField(blank=True)
+    setback = models.CharField(max_length=16, choices=Setback, blank=True)
+    progressed = models.BooleanField(default=False, help_text="It left work that the next attempt builds on.")
+    first_failure = models.ForeignKey("Replica", models.SET_NULL, null=True, related_name="+")
+
+    step = models.BigIntegerField(null=True)
+    resumed_step = models.BigIntegerField(null=True)
+    checkpoint_step = models.BigIntegerField(null=True, help_text="The last step that this attempt saved.")
+
+    created_at = models.DateTimeField(default=timezone.now)
+    released_at = models.DateTimeField(null=True)
+    stopping_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+
+    class Meta:
+        ordering = ["job_id", "number"]
+        constraints = [
+            models.UniqueConstraint(fields=["job", "number"], name="attempt_numbered_once"),
+            models.UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_live_attempt"),
+        ]
+
+    def __str__(self) -> str:
+        return f"attempt {self.number} of job {self.job_id}"
+
+    @property
+    def gang(self) -> Gang | None:
+        if self.cluster_spec is None:
+            return None
+        job = self.job
+        return Gang(
+            job=job.pk,
+            attempt=self.number,
+            spec=job.spec,
+            cluster={role: self.cluster_spec[role] for role in job.spec.active_roles},
+            agreement=self.agreement,
+            token=self.token,
+            longest_grace=max(job.spec.termination.grace, job.queue.max_grace.total_seconds()),
+        )
+
+
+class Replica(models.Model):
+    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="replicas")
+    role = models.CharField(max_length=32)
+    index = models.PositiveIntegerField()
+    rank = models.PositiveIntegerField()
+    key = models.CharField(
+        max_length=32, default=new_key, unique=True, help_text="Its name in the agent protocol."
+    )
+    node_name = models.CharField(max_length=128)
+    device_uuids = models.JSONField(default=list)
+    state = models.CharField(max_length=16, choices=ReplicaState, default=ReplicaState.PENDING)
+
+    observation_json = models.JSONField(null=True, help_text="What its agent last said of it.")
+    address = models.CharField(max_length=255, blank=True)
+    port = models.PositiveIntegerField(null=True)
+    side_port = models.PositiveIntegerField(null=True)
+    checkpoint_dir = models.TextField(blank=True)
+    output_dir = models.TextField(blank=True)
+
+    exit_code = models.PositiveSmallIntegerField(null=True, help_text="128 + N after signal N.")
+    signal = models.CharField(max_length=255, blank=True)
+    signalled = models.BooleanField(default=False, help_text="It had been told to stop.")
+    killed = models.BooleanField(default=False, help_text="It outlasted its grace.")
+    out_of_memory = models.BooleanField(default=False)
+    error = models.TextField(blank=True, help_text="Why it never started, or how it was lost.")
+    last_lines = models.TextField(blank=True)
+
+    created_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(null=True)
+    active_at = models.DateTimeField(null=True, help_text="Its last step, or the start of its silence.")
+    noticed_at = models.DateTimeField(null=True)
+    saved_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+
+    class Meta:
+        ordering = ["attempt_id", "rank", "id"]
+
+    def __str__(self) -> str:
+        return f"{self.role}-{self.index}"
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in LIVE_REPLICA_STATES
+
+    @property
+    def whereabouts(self) -> str:
+        return f"{self} on {self.node_name}"
+
+    @property
+    def endpoint(self) -> str | None:
+        return endpoint(self.address, self.port) if self.port else None
+
+    @property
+    def member(self) -> Member:
+        return Member(
+            role=self.role,
+            index=self.index,
+            rank=self.rank,
+            node=self.node_name,
+            devices=tuple(self.device_uuids),
+            checkpoint_dir=self.checkpoint_dir,
+            output_dir=self.output_dir,
+        )
+
+    @property
+    def observation(self) -> Observation | None:
+        return Observation.model_validate(self.observation_json) if self.observation_json else None
+
+    @property
+    def progress(self) -> Progress | None:
+        return observation.progress if (observation := self.observation) else None
+
+    @property
+    def refusal(self) -> Refusal | None:
+        return observation.refusal if (observation := self.observation) else None
+
+    def seconds_held(self, now: datetime) -> float:
+        return max(((self.ended_at or now) - self.created_at).total_seconds(), 0)

@@ -1,0 +1,115 @@
+import secrets
+from functools import cached_property
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from jobs.frameworks import FRAMEWORKS, Framework
+from jobs.models.queue import Queue
+from jobs.spec.schema import JobSpec
+from jobs.states import LIVE_JOB_STATES, Goal, JobState
+
+
+def new_key() -> str:
+    return secrets.token_hex(16)
+
+
+class JobQuerySet(models.QuerySet["Job"]):
+    def visible_to(self, user: Any) -> "JobQuerySet":
+        if user.is_superuser:
+            return self
+        return self.filter(Q(owner=user) | Q(queue__in=user.queues.all()))
+
+
+class Job(models.Model):
+    name = models.CharField(max_length=200)
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs")
+    queue = models.ForeignKey(Queue, models.PROTECT, related_name="jobs")
+    spec_json = models.TextField(help_text="Text, because jsonb would reorder `env`, whose order matters.")
+    priority = models.IntegerField(default=0)
+    checkpoints = models.BooleanField(default=False)
+    key = models.CharField(max_length=32, default=new_key, editable=False)
+    idempotency_key = models.CharField(max_length=255, blank=True)
+
+    state = models.CharField(max_length=16, choices=JobState, default=JobState.QUEUED)
+    goal = models.CharField(max_length=16, choices=Goal, default=Goal.RUN)
+    reason = models.TextField(blank=True, help_text="Why it waits, or why it ended.")
+    exit_code = models.PositiveSmallIntegerField(
+        null=True, help_text="Of its first failure, once it has failed."
+    )
+
+    submitted_at = models.DateTimeField(default=timezone.now)
+    queued_at = models.DateTimeField(default=timezone.now, help_text="When it last joined the line.")
+    not_before = models.DateTimeField(null=True, help_text="The end of its back-off.")
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+
+    attempt_count = models.PositiveIntegerField(default=0)
+    failures = models.PositiveIntegerField(default=0, help_text="Attempts charged to `retries`.")
+    run_seconds = models.FloatField(default=0, help_text="Running time of the attempts that have ended.")
+    checkpoint_step = models.BigIntegerField(null=True)
+    save_seconds = models.FloatField(default=0, help_text="The longest that it has needed to save and exit.")
+    pool = models.CharField(max_length=128, blank=True, help_text="Where it must resume.")
+    store = models.CharField(max_length=32, blank=True, help_text="The store that holds its checkpoints.")
+
+    objects = JobQuerySet.as_manager()
+
+    class Meta:
+        indexes = [models.Index(fields=["state", "-id"], name="job_by_state")]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["owner", "idempotency_key"],
+                condition=~Q(idempotency_key=""),
+                name="job_submitted_once",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"job {self.pk}"
+
+    def get_absolute_url(self) -> str:
+        return f"/jobs/{self.pk}/"
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        return JobSpec.model_validate_json(self.spec_json)
+
+    @property
+    def framework(self) -> Framework:
+        return FRAMEWORKS[self.spec.framework]
+
+    @property
+    def folder(self) -> str:
+        """Its name in a store, which may outlive this database and its ids."""
+        return f"{self.pk}-{self.key[:8]}"
+
+    @property
+    def is_final(self) -> bool:
+        return self.state not in LIVE_JOB_STATES
+
+    def may_be_changed_by(self, user: Any) -> bool:
+        return bool(user.is_superuser or user.pk == self.owner_id)
+
+
+class Role(models.Model):
+    """A role's sizes and needs as the scheduler reads them. Rows are in rank order."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="roles")
+    name = models.CharField(max_length=32)
+    min = models.PositiveIntegerField()
+    max = models.PositiveIntegerField()
+    count = models.PositiveIntegerField(help_text="The size to start at.")
+    pinned = models.BooleanField(default=False, help_text="Held at `count` by a user's `scale`.")
+    gpu_milli = models.BigIntegerField()
+    cpu_milli = models.BigIntegerField()
+    memory = models.BigIntegerField()
+
+    class Meta:
+        ordering = ["id"]
+        constraints = [models.UniqueConstraint(fields=["job", "name"], name="role_named_once")]
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,1 @@
+"""The job spec: its schema, and how files become one."""

@@ -1,0 +1,103 @@
+"""Turns a file or plain data into a checked JobSpec, or says what to fix."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from jobs.frameworks import FRAMEWORKS
+from jobs.spec.documents import read_documents
+from jobs.spec.errors import WHOLE_SPEC, SpecError
+from jobs.spec.schema import MAX_REPLICAS, JobSpec, Replicas, Resources, RoleSpec, Section, Termination
+
+MAX_PROBLEMS = 20
+_SECTIONS: dict[str, type[Section]] = {
+    "": JobSpec,
+    "termination": Termination,
+    "roles.NAME": RoleSpec,
+    "roles.NAME.replicas": Replicas,
+    "roles.NAME.resources": Resources,
+}
+_WORDING = {
+    "missing": "is missing; add it",
+    "model_type": "must be a mapping of fields",
+    "dict_type": "must be a mapping",
+    "bool_parsing": "must be true or false",
+    "bool_type": "must be true or false",
+    "too_short": "must not be empty",
+    "too_long": "may have at most {max_length} entries",
+    "greater_than_equal": "must be {ge} or more",
+    "less_than_equal": "must be {le} or less",
+    "value_error": "{error}",
+}
+
+
+def read_spec(source: bytes, overrides: Mapping[str, Any] | None = None) -> JobSpec:
+    documents = read_documents(source)
+    if len(documents) != 1:
+        problem = f"it holds {len(documents)} documents; submit one at a time" if documents else "it is empty"
+        raise SpecError({WHOLE_SPEC: problem})
+    (data,) = documents
+    return parse_spec({**data, **overrides} if overrides and isinstance(data, dict) else data)
+
+
+def parse_spec(data: Any) -> JobSpec:
+    try:
+        spec = JobSpec.model_validate(data)
+    except ValidationError as error:
+        raise SpecError(dict(map(_explain, error.errors()[:MAX_PROBLEMS]))) from None
+    if problems := dict(_conflicts(spec)):
+        raise SpecError(problems)
+    return spec
+
+
+def _explain(error: ErrorDetails) -> tuple[str, str]:
+    path = [str(part)[:80] for part in error["loc"] if not str(part).startswith("[")]
+    if error["type"] == "extra_forbidden":
+        problem = _unknown_field(path or ["["])
+    else:
+        wording = _WORDING.get(error["type"])
+        problem = wording.format(**error.get("ctx", {})) if wording else error["msg"]
+    return ".".join(path) or WHOLE_SPEC, problem
+
+
+def _unknown_field(path: Sequence[str]) -> str:
+    *parents, name = path
+    section = _SECTIONS.get(".".join(["roles", "NAME", *parents[2:]] if "roles" in parents[:1] else parents))
+    known = list((section or JobSpec).model_fields)
+    if nearest := get_close_matches(name.lower(), known, n=1, cutoff=0.7):
+        return f"unknown field; did you mean {nearest[0]}?"
+    for place, other in _SECTIONS.items():
+        if nearest := get_close_matches(name.lower(), other.model_fields, n=1, cutoff=0.85):
+            return f"unknown field; {nearest[0]} belongs " + (
+                f"under {place}" if place else "at the top level"
+            )
+    nearest = get_close_matches(name.lower(), known, n=1, cutoff=0)
+    return f"unknown field; the nearest is {nearest[0]}, out of {', '.join(known)}"
+
+
+def _conflicts(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    """Problems between fields that are each well formed."""
+    if not (framework := FRAMEWORKS.get(spec.framework)):
+        yield "framework", f"{spec.framework[:40]!r} is not known; use one of {', '.join(FRAMEWORKS)}"
+        return
+    if spec.code and spec.workdir:
+        yield "workdir", "a job runs either in its uploaded code or in a workdir; drop one"
+    roles = spec.active_roles
+    if not roles:
+        yield "roles", "no role has a replica; give one at least 1"
+        return
+    if (total := sum(role.replicas.max for role in roles.values())) > MAX_REPLICAS:
+        yield "roles", f"{total:,} replicas in all is above the limit of {MAX_REPLICAS:,}"
+    elastic = [name for name, role in roles.items() if role.replicas.elastic]
+    for name in elastic[1:]:
+        yield f"roles.{name}.replicas", f"only one role may have a range, and {elastic[0]} has; give a number"
+    if elastic and not spec.checkpoints and not framework.resizes_in_place(spec, elastic[0]):
+        problem = "a range needs `checkpoints: true`, because the job must save before it is resized"
+        yield f"roles.{elastic[0]}.replicas", problem
+    for name, role in roles.items():
+        if role.command is None and framework.default_command(spec, name) is None:
+            yield f"roles.{name}.command", "is missing; give a list such as [python, train.py], or a string"
+    yield from framework.problems(spec)

@@ -1,0 +1,152 @@
+"""The fields of a job spec."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    SerializerFunctionWrapHandler,
+    Tag,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from jobs.spec.values import Cpu, Duration, Gpu, Memory, Signal, Text, Timeout, Whole, matching
+
+MAX_ROLES = 32
+MAX_REPLICAS = 10_000
+
+Size = Annotated[Whole, Field(ge=0, le=MAX_REPLICAS)]
+RoleName = Annotated[
+    Text, matching(r"[a-z][a-z0-9_-]{0,31}", "up to 32 letters, digits, - and _, starting with a letter")
+]
+VariableName = Annotated[Text, matching(r"[A-Za-z_][A-Za-z0-9_.-]*", "letters, digits and _")]
+# Error paths leave out whatever is in brackets, as they do pydantic's own "[key]".
+Command = Annotated[
+    Annotated[list[Text], Field(min_length=1), Tag("[list]")]
+    | Annotated[Text, matching(r"(?s).*\S.*", "a command that is not empty"), Tag("[text]")],
+    Discriminator(lambda value: "[list]" if isinstance(value, list) else "[text]"),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_absent(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value for key, value in given.items() if value is not None or key not in cls.model_fields
+        }
+
+
+class Replicas(Section):
+    """A fixed size, or a range with the size asked for."""
+
+    min: Size
+    max: Size
+    count: Size
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "min" in given and given.get("count") is None:
+            return given | {"count": given["min"]}
+        return given
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}); swap them")
+        if not self.min <= self.count <= self.max:
+            raise ValueError(f"count ({self.count}) must lie between min ({self.min}) and max ({self.max})")
+        if self.min == 0 < self.max:
+            raise ValueError("a range must start at 1 or more")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _number_if_fixed(self, as_mapping: SerializerFunctionWrapHandler) -> Any:
+        return as_mapping(self) if self.elastic else self.count
+
+    @property
+    def elastic(self) -> bool:
+        return self.min < self.max
+
+
+def _fixed_or_range(given: Any) -> Any:
+    if isinstance(given, dict | Replicas):
+        return given
+    if not str(given).strip().isdecimal() or len(str(given)) > 9 or int(given) > MAX_REPLICAS:
+        raise ValueError(
+            f"must be a number from 0 to {MAX_REPLICAS:,}, or a range such as {{min: 2, max: 8}}"
+        )
+    return {"min": given, "max": given}
+
+
+class Resources(Section):
+    """What one replica needs. What is absent takes the queue's default, else is not reserved."""
+
+    gpu: Gpu | None = None
+    cpu: Cpu | None = None
+    memory: Memory | None = None
+
+
+class RoleSpec(Section):
+    replicas: Annotated[Replicas, BeforeValidator(_fixed_or_range, json_schema_input_type=int | Replicas)] = (
+        Replicas(min=1, max=1, count=1)
+    )
+    command: Command | None = None
+    env: dict[VariableName, Text] = {}
+    resources: Resources = Resources()
+
+
+class Termination(Section):
+    signal: Signal = "SIGTERM"
+    grace: Duration = 60.0
+    restart_code: Annotated[Whole, Field(ge=1, le=255)] = 42
+
+
+class JobSpec(Section):
+    name: Annotated[Text, matching(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "1 to 200 printable characters")] = "job"
+    framework: Annotated[Text, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)] = "generic"
+    queue: Text = "default"
+    priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
+    checkpoints: bool = False
+    retries: Annotated[Whole, Field(ge=0, le=10**6)] = 0
+    time_limit: Timeout | None = None
+    suspend: bool = False
+    wait_for_nodes: bool = False
+    termination: Termination = Termination()
+    start_timeout: Timeout = 600.0
+    hang_timeout: Timeout | None = None
+    silence_timeout: Timeout | None = None
+    code: Annotated[Text, matching(r"[0-9a-f]{64}", "the digest that an upload returned")] | None = None
+    workdir: Annotated[Text, matching(r"/.{0,4000}", "an absolute path")] | None = None
+    roles: Annotated[dict[RoleName, RoleSpec], Field(min_length=1, max_length=MAX_ROLES)]
+
+    @field_validator("roles", mode="before")
+    @classmethod
+    def _lower_case_names(cls, roles: Any) -> Any:
+        if not isinstance(roles, dict):
+            return roles
+        lowered: dict[str, Any] = {str(name).lower(): {} if role is None else role for name, role in roles.items()}
+        if len(lowered) < len(roles):
+            raise ValueError("two roles differ only in case; rename one")
+        return lowered
+
+    @property
+    def active_roles(self) -> dict[str, RoleSpec]:
+        """The roles that have replicas, in rank order."""
+        place = {"chief": 0, "master": 0, "launcher": 0, "worker": 1}
+        names = sorted(self.roles, key=lambda name: (place.get(name, 2), name))
+        return {name: self.roles[name] for name in names if self.roles[name].replicas.max}
+
+    def as_json(self) -> dict[str, Any]:
+        """The canonical form, which reads back as the same spec."""
+        return self.model_dump(mode="json", exclude_none=True)

@@ -1,0 +1,36 @@
+"""The agent's side of the protocol. It only ever dials out."""
+
+from pathlib import Path
+
+from muster import protocol
+from muster.protocol import Desired, LogBatch, LogReceipt, Report, Stores
+from muster.transport import Transport
+
+
+class Connection:
+    def __init__(self, url: str, token: str, agent_key: str) -> None:
+        headers = {protocol.AGENT_HEADER: agent_key, "Content-Type": "application/json"}
+        self._transport = Transport(url, protocol.ROOT, token, headers)
+
+    def stores(self, pool: str) -> Stores:
+        return Stores.model_validate_json(
+            self._transport.request("GET", "stores", params={"pool": pool}).content
+        )
+
+    def report(self, report: Report) -> None:
+        self._transport.request("POST", "report", content=report.model_dump_json())
+
+    def send_logs(self, batch: LogBatch) -> LogReceipt:
+        reply = self._transport.request("POST", "logs", content=batch.model_dump_json())
+        return LogReceipt.model_validate_json(reply.content)
+
+    def await_desired(self, known_digest: str) -> Desired | None:
+        """None if it stayed the same for the length of a poll."""
+        timeout = protocol.POLL_SECONDS + 15
+        reply = self._transport.request("GET", "desired", params={"known": known_digest}, timeout=timeout)
+        return Desired.model_validate_json(reply.content) if reply.content else None
+
+    def download(self, digest: str, target: Path) -> None:
+        with target.open("wb") as file:
+            for block in self._transport.stream("code", params={"digest": digest}):
+                file.write(block)

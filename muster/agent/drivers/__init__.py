@@ -1,0 +1,1 @@
+"""A driver runs replicas on one kind of node."""

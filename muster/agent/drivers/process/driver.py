@@ -1,0 +1,189 @@
+import os
+import select
+import shutil
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from muster.agent.drivers.process import environment, tree
+from muster.agent.drivers.process.folder import KILL, Brief, ReplicaFolder, Status, open_bell, ring, silence
+from muster.agent.drivers.process.spawner import Spawner
+from muster.agent.drivers.process.workspace import Download, JobFaultError, Workspace
+from muster.agent.network import Network
+from muster.agent.progress import read_progress, stalled_since
+from muster.errors import MusterError, UnreachableError
+from muster.protocol import Inventory, Launch, Observation, Order, Refusal, Registration, Stage
+
+
+class ProcessDriver:
+    def __init__(
+        self,
+        state: Path,
+        inventory: Inventory,
+        network: Network,
+        download: Download,
+        passed: Sequence[str] = (),
+    ) -> None:
+        self._inventory = inventory
+        self._address = network.address
+        self._root = state / "replicas"
+        self._root.mkdir(exist_ok=True)
+        self._bell_path = state / "bell"
+        self._bell = open_bell(self._bell_path)
+        self._runtime = environment.install_runtime(state)
+        self._variables = environment.DEFAULTS | network.variables | environment.inherited_variables(passed)
+        self._workspace = Workspace(state / "work", Path(inventory.store.path), download)
+        self._spawner = Spawner(environment.inherited_variables(()))
+        self._folders = {path.name: ReplicaFolder(path) for path in self._root.iterdir() if path.is_dir()}
+        self._orders: dict[str, Order] = {}
+        self._preparing: set[str] = set()
+        # Verdicts that no supervisor was there to write, and that a full disk must not hold up.
+        self._verdicts: dict[str, Status] = {}
+        self._output: dict[str, tuple[int, float]] = {}
+        self._briefing = threading.Lock()
+
+    def inventory(self) -> Inventory:
+        return self._inventory
+
+    def apply(self, orders: list[Order]) -> None:
+        self._orders = {order.key: order for order in orders}
+        for order in orders:
+            folder = self._folders.setdefault(order.key, ReplicaFolder(self._root / order.key))
+            known = order.key in self._preparing or order.key in self._verdicts or folder.read_brief()
+            if known:
+                continue
+            if order.launch or order.stop:  # it was released, so its state has been lost
+                self._verdicts[order.key] = Status(stage=Stage.VANISHED)
+            else:
+                self._preparing.add(order.key)
+                threading.Thread(
+                    target=self._prepare, args=(order, folder), name="prepare", daemon=True
+                ).start()
+        for folder in self._folders.values():
+            self._update_brief(folder)
+
+    def observe(self) -> list[Observation]:
+        return [self._observe(folder) for folder in self._folders.values()]
+
+    def log_path(self, key: str) -> Path:
+        return ReplicaFolder(self._root / key).log
+
+    def forget(self, key: str) -> None:
+        shutil.rmtree(self._folders.pop(key).path, ignore_errors=True)
+        self._verdicts.pop(key, None)
+        self._output.pop(key, None)
+
+    def wait(self, seconds: float) -> None:
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        poller.poll(seconds * 1000)
+        silence(self._bell)
+
+    def wake(self) -> None:
+        ring(self._bell_path)
+
+    def close(self) -> None:
+        self._spawner.close()
+        os.close(self._bell)
+
+    def _prepare(self, order: Order, folder: ReplicaFolder) -> None:
+        """In a thread of its own, since a download or a hung mount may take any time."""
+        try:
+            while order.key in self._orders:
+                try:
+                    return self._start_supervisor(order, folder)
+                except UnreachableError:
+                    time.sleep(1)
+        except JobFaultError as error:
+            self._refuse(order.key, Refusal(message=str(error)[:1000], code=error.code))
+        except (OSError, MusterError) as error:
+            self._refuse(order.key, Refusal(message=str(error)[:1000].rstrip(".")))
+        finally:
+            self._preparing.discard(order.key)
+            self.wake()
+        return None
+
+    def _refuse(self, key: str, refusal: Refusal) -> None:
+        self._verdicts[key] = Status(stage=Stage.REFUSED, refusal=refusal)
+
+    def _start_supervisor(self, order: Order, folder: ReplicaFolder) -> None:
+        places = self._workspace.prepare(order.preparation, self._variables["PATH"])
+        folder.create()
+        brief = Brief(
+            title=order.title,
+            address=self._address,
+            directory=str(places.directory),
+            checkpoint_dir=str(places.checkpoints),
+            output_dir=str(places.output),
+            termination=order.termination,
+            watch=order.watch,
+        )
+        folder.write_brief(brief)
+        self._update_brief(folder)  # its order may have been withdrawn meanwhile
+        self._spawner.spawn(folder)
+
+    def _update_brief(self, folder: ReplicaFolder) -> None:
+        """A brief only ever gains: first its launch, then its stop."""
+        with self._briefing:
+            if (brief := folder.read_brief()) is None:
+                return
+            order = self._orders.get(folder.key)
+            launch = brief.launch or (
+                order and order.launch and self._on_this_host(order.launch, folder, brief)
+            )
+            stop = KILL if order is None else order.stop or brief.stop
+            if (launch, stop) != (brief.launch, brief.stop):
+                folder.write_brief(brief.model_copy(update={"launch": launch, "stop": stop}))
+
+    def _on_this_host(self, launch: Launch, folder: ReplicaFolder, brief: Brief) -> Launch:
+        own = {tree.MARKER: folder.key, "MUSTER_REPORT_DIR": str(folder.reports), "PWD": brief.directory}
+        variables = environment.with_runtime(self._variables | launch.env | own, self._runtime)
+        return Launch(command=launch.command, env=variables)
+
+    def _observe(self, folder: ReplicaFolder) -> Observation:
+        status, brief = self._status(folder), folder.read_brief()
+        if brief is None or status.ports is None:
+            return Observation(key=folder.key, stage=status.stage, refusal=status.refusal)
+        progress = read_progress(folder.reports) if status.started_at else None
+        now, watched = time.monotonic(), status.stage == Stage.RUNNING and not brief.stop
+        return Observation(
+            key=folder.key,
+            stage=status.stage,
+            registration=Registration(
+                address=brief.address,
+                port=status.ports[0],
+                side_port=status.ports[1],
+                checkpoint_dir=brief.checkpoint_dir,
+                output_dir=brief.output_dir,
+            ),
+            started_at=status.started_at,
+            exit=status.exit,
+            refusal=status.refusal,
+            progress=progress,
+            stalled_since=stalled_since(progress, brief.watch, now) if watched else None,
+            silent_since=self._silent_since(folder, brief.watch.silence_timeout, now) if watched else None,
+        )
+
+    def _status(self, folder: ReplicaFolder) -> Status:
+        if folder.key in self._preparing:
+            return Status(stage=Stage.PREPARING)
+        if verdict := self._verdicts.get(folder.key):
+            return verdict
+        # In this order, because a supervisor writes its last status and then lets go of the lock.
+        supervised = folder.path.exists() and folder.is_supervised()
+        status = folder.read_status() or Status(stage=Stage.PREPARING)
+        if supervised or status.stage.is_over or tree.kill_strays(folder.key):
+            return status
+        self._verdicts[folder.key] = status.model_copy(update={"stage": Stage.VANISHED})
+        return self._verdicts[folder.key]
+
+    def _silent_since(self, folder: ReplicaFolder, timeout: float | None, now: float) -> float | None:
+        if timeout is None:
+            return None
+        size = folder.log.stat().st_size
+        last_size, since = self._output.get(folder.key, (None, now))
+        if size != last_size:
+            self._output[folder.key] = (size, now)
+            return None
+        return since if now - since > timeout else None

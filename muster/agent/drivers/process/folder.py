@@ -1,0 +1,111 @@
+"""A replica's folder: all that the agent and the supervisor share, and what lets a new agent adopt it.
+
+The agent writes the brief and the supervisor writes the status. Each then rings the other's FIFO,
+which only says "look again".
+"""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from muster.files import write_atomically
+from muster.protocol import Exit, Launch, Message, Refusal, Stage, Stop, Watch
+
+M = TypeVar("M", bound=Message)
+# A stale replica gets no chance to save: its successor may be using the same checkpoints.
+KILL = Stop(signal="SIGKILL", grace=0)
+
+
+class Brief(Message):
+    version: int = 1
+    title: str
+    address: str
+    directory: str
+    checkpoint_dir: str
+    output_dir: str
+    termination: Stop
+    watch: Watch
+    launch: Launch | None = None
+    stop: Stop | None = None
+
+
+class Status(Message):
+    version: int = 1
+    stage: Stage
+    ports: tuple[int, int] | None = None
+    started_at: float | None = None
+    exit: Exit | None = None
+    refusal: Refusal | None = None
+
+
+class ReplicaFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.key = path.name
+        self.log = path / "log"
+        self.reports = path / "reports"
+        self.bell = path / "bell"
+        self.agent_bell = path.parent.parent / "bell"
+
+    def create(self) -> None:
+        self.reports.mkdir(parents=True, exist_ok=True)
+
+    def read_brief(self) -> Brief | None:
+        return self._read("brief.json", Brief)
+
+    def write_brief(self, brief: Brief) -> None:
+        write_atomically(self.path / "brief.json", brief.model_dump_json())
+        ring(self.bell)
+
+    def read_status(self) -> Status | None:
+        return self._read("status.json", Status)
+
+    def write_status(self, status: Status) -> None:
+        write_atomically(self.path / "status.json", status.model_dump_json())
+        ring(self.agent_bell)
+
+    def lock(self) -> int | None:
+        """A descriptor that the supervisor holds for life. None if one is alive."""
+        descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        return descriptor
+
+    def is_supervised(self) -> bool:
+        if (descriptor := self.lock()) is None:
+            return True
+        # Closing would not be enough: a process that is being spawned may hold a copy for a moment.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+        return False
+
+    def _read(self, name: str, kind: type[M]) -> M | None:
+        try:
+            return kind.model_validate_json((self.path / name).read_bytes())
+        except (FileNotFoundError, ValueError):  # a power cut can leave the file empty
+            return None
+
+
+def open_bell(path: Path) -> int:
+    with suppress(FileExistsError):
+        os.mkfifo(path, 0o600)
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, so that it never reads end-of-file
+
+
+def ring(path: Path) -> None:
+    with suppress(OSError):  # nobody listens, or it has been rung enough
+        descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, b"!")
+        finally:
+            os.close(descriptor)
+
+
+def silence(bell: int) -> None:
+    with suppress(BlockingIOError):
+        os.read(bell, 1 << 16)

@@ -1,0 +1,264 @@
+"""One replica's keeper. It holds the ports, starts the command, writes the log and sees the tree out."""
+
+import math
+import os
+import select
+import signal
+import socket
+import subprocess
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from muster.agent.drivers.process import tree
+from muster.agent.drivers.process.folder import KILL, Brief, ReplicaFolder, Status, open_bell, ring, silence
+from muster.protocol import Exit, Launch, Refusal, Stage, Stop
+
+LOOK_SECONDS = 5.0
+# Output wakes the agent at most this often.
+RING_SECONDS = 0.1
+# How long a wrapper shell may go on after what it ran has obeyed the signal.
+SHELL_SECONDS = 1.0
+# Every node's ranks are frozen before any is aborted, or the others would show only its death.
+FREEZE_SECONDS = 1.0
+DUMP_SECONDS = 5.0
+UNKILLABLE_SECONDS = 60.0
+
+
+class Supervisor:
+    def __init__(self, folder: ReplicaFolder) -> None:
+        self._folder = folder
+        self._bell = open_bell(folder.bell)
+        self._log = os.open(folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._output: int | None = None
+        self._ring_at, self._rung_at = math.inf, 0.0
+        self._status = Status(stage=Stage.PREPARING)
+        self._last_brief: Brief
+        self._child: subprocess.Popen[bytes]  # kept, or subprocess would reap it for us
+        self._wait_status: int | None = None
+        self._exited_at = 0.0
+        self._evicted = False
+        self._memory_kills: deque[tuple[float, int]] = deque(maxlen=2)
+
+    def run(self) -> None:
+        tree.adopt_orphans("muster-replica")
+        signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_evicted", True))
+        try:
+            holds = [_hold_port(self._brief().address) for _ in range(2)]
+        except OSError as error:
+            self._publish(
+                stage=Stage.REFUSED, refusal=Refusal(message=f"cannot reserve a port ({error.strerror})")
+            )
+            return
+        self._publish(stage=Stage.HELD, ports=tuple(hold.getsockname()[1] for hold in holds))
+        while not self._stop_order():
+            if launch := self._brief().launch:
+                if self._start(launch):
+                    self._finish(self._see_it_out())
+                return
+            self._wait(LOOK_SECONDS)
+        self._publish(stage=Stage.EXITED)
+
+    def _start(self, launch: Launch) -> bool:
+        self._output, writer = os.pipe()
+        os.set_blocking(self._output, False)
+        self._sample_memory_kills()
+        try:
+            self._child = subprocess.Popen(
+                launch.command,
+                env=launch.env,
+                cwd=self._brief().directory,
+                stdin=subprocess.DEVNULL,
+                stdout=writer,
+                stderr=writer,
+                start_new_session=True,
+            )
+        except OSError as error:
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+            message = f"cannot run {launch.command[0][:200]!r} ({error.strerror})"
+            self._publish(stage=Stage.REFUSED, refusal=Refusal(message=message, code=code))
+            return False
+        finally:
+            os.close(writer)
+        self._publish(stage=Stage.RUNNING, started_at=time.monotonic())
+        return True
+
+    def _see_it_out(self) -> Exit:
+        stop = None
+        while self._is_running() and not (stop := self._stop_order()):
+            self._wait(LOOK_SECONDS)
+        # The command may have ended on its own while the order was being read.
+        signalled = stop is not None and self._is_running()
+        if stop and signalled:
+            if stop.dump_stacks:
+                self._dump_stacks()
+            else:
+                self._give_notice(stop)
+        killed = self._is_running()
+        if killed:
+            self._say(f"{self._brief().title} did not stop in time, and is being killed")
+        status = self._kill_tree()
+        code = os.waitstatus_to_exitcode(status)
+        # Whoever the kernel kills for memory gets SIGKILL, which a shell passes on as 137.
+        out_of_memory = (
+            code in (-9, 137) and not killed and tree.out_of_memory_kills() > self._memory_kills[0][1]
+        )
+        return Exit(
+            code=128 - code if code < 0 else code,
+            signal=_signal_name(-code) if code < 0 else "",
+            at=self._exited_at or time.monotonic(),
+            signalled=signalled and not self._evicted,
+            killed=killed,
+            evicted=self._evicted,
+            out_of_memory=out_of_memory,
+        )
+
+    def _give_notice(self, stop: Stop) -> None:
+        number, began = signal.Signals[stop.signal], time.monotonic()
+        command = psutil.Process(self._child.pid)
+        targets = tree.notice_targets(command, number)
+        tree.send(targets, number)
+        wrapped, obeyed_at = targets != [command], math.inf
+        # The grace is read afresh, because a forced cancel shortens it.
+        while (
+            self._is_running() and (left := began + (self._stop_order() or stop).grace - time.monotonic()) > 0
+        ):
+            if wrapped and not any(map(tree.is_alive, targets)):
+                obeyed_at = min(obeyed_at, time.monotonic())
+                if time.monotonic() - obeyed_at >= SHELL_SECONDS:
+                    tree.send([command], number)
+                    wrapped = False
+            self._wait(min(left, 0.1 if wrapped else LOOK_SECONDS))
+
+    def _dump_stacks(self) -> None:
+        processes = tree.descendants()
+        tree.send(processes, signal.SIGSTOP)
+        self._wait_for_exit(FREEZE_SECONDS)
+        self._say(f"{self._brief().title} is hung; the stacks of its Python processes follow")
+        # One at a time, and children first, so that the dumps do not interleave.
+        deadline = time.monotonic() + DUMP_SECONDS
+        for process in reversed(processes):
+            if tree.abort_python(process):
+                while tree.is_alive(process) and time.monotonic() < deadline:
+                    self._wait(0.02)
+        tree.send(processes, signal.SIGKILL)
+        self._wait_for_exit(DUMP_SECONDS)
+
+    def _kill_tree(self) -> int:
+        """Returns the command's wait status. Gives up, for now, on a process that is stuck in the kernel."""
+        deadline = time.monotonic() + UNKILLABLE_SECONDS
+        while self._reap() and time.monotonic() < deadline:
+            tree.send(tree.descendants(), signal.SIGKILL)
+            self._wait(0.05)
+        while self._copy_output():
+            pass
+        return signal.SIGKILL if self._wait_status is None else self._wait_status
+
+    def _finish(self, exit: Exit) -> None:
+        if self._reap():
+            self._publish(exit=exit)
+            while self._reap():
+                self._kill_tree()
+        self._publish(stage=Stage.EXITED, exit=exit)
+
+    def _is_running(self) -> bool:
+        self._reap()
+        return self._wait_status is None
+
+    def _reap(self) -> bool:
+        """Returns whether any child is left."""
+        try:
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == self._child.pid and self._wait_status is None:
+                    self._wait_status, self._exited_at = reaped[1], time.monotonic()
+        except ChildProcessError:
+            return False
+        return True
+
+    def _wait_for_exit(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._is_running() and (left := deadline - time.monotonic()) > 0:
+            self._wait(left)
+
+    def _wait(self, seconds: float) -> None:
+        """Copies output until a signal or the agent rings, or the time is up."""
+        deadline = time.monotonic() + seconds
+        while (now := time.monotonic()) < deadline:
+            if now >= self._ring_at:
+                ring(self._folder.agent_bell)
+                self._ring_at, self._rung_at = math.inf, now
+            sources = [self._bell] if self._output is None else [self._bell, self._output]
+            ready = select.select(sources, [], [], min(deadline, self._ring_at) - now)[0]
+            if self._output in ready:
+                self._copy_output()
+            if self._bell in ready:
+                silence(self._bell)
+                return
+        self._sample_memory_kills()
+
+    def _copy_output(self) -> bool:
+        if self._output is None:
+            return False
+        try:
+            data = os.read(self._output, 1 << 16)
+        except BlockingIOError:
+            return False
+        if data:
+            self._write(data)
+        else:
+            self._output = None
+        return bool(data)
+
+    def _say(self, message: str) -> None:
+        self._write(f"\nmuster: {message}\n".encode())
+
+    def _write(self, data: bytes) -> None:
+        with suppress(OSError):  # a full disk costs log lines, not the training run
+            os.write(self._log, data)
+        self._ring_at = min(self._ring_at, max(time.monotonic(), self._rung_at + RING_SECONDS))
+
+    def _sample_memory_kills(self) -> None:
+        now = time.monotonic()
+        if not self._memory_kills or now - self._memory_kills[-1][0] >= LOOK_SECONDS:
+            self._memory_kills.append((now, tree.out_of_memory_kills()))
+
+    def _brief(self) -> Brief:
+        if brief := self._folder.read_brief():
+            self._last_brief = brief
+        elif not self._folder.path.exists():
+            # Its state was deleted, so no agent can adopt it, and its devices will be handed out again.
+            return self._last_brief.model_copy(update={"stop": KILL})
+        return self._last_brief
+
+    def _stop_order(self) -> Stop | None:
+        brief = self._brief()
+        return brief.stop or (brief.termination if self._evicted else None)
+
+    def _publish(self, **changes: Any) -> None:
+        self._status = self._status.model_copy(update=changes)
+        while self._folder.path.exists():
+            try:
+                return self._folder.write_status(self._status)
+            except OSError:  # the disk is full; the status must not be lost
+                self._wait(1)
+        return None
+
+
+def _hold_port(address: str) -> socket.socket:
+    """Bound with SO_REUSEADDR but not listening: frameworks can bind over it, and nobody else is given it."""
+    hold = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    hold.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    hold.bind(("", 0))
+    return hold
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,94 @@
+"""Signalling and killing trees of processes."""
+
+import ctypes
+import os
+import resource
+import signal
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# In every replica's environment, to find what it left behind if its supervisor dies.
+MARKER = "MUSTER_REPLICA"
+_SHELLS = frozenset({"sh", "ash", "bash", "busybox", "dash", "ksh", "zsh"})
+# In `train | tee log`, signalling tee would break the trainer's pipe before it has saved.
+_FILTERS = frozenset({"awk", "cat", "gawk", "grep", "mawk", "sed", "tee", "tr", "ts"})
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+
+
+def adopt_orphans(name: str) -> None:
+    """From now on no descendant can leave this process's tree, whatever it does with sessions and forks."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def notice_targets(process: psutil.Process, number: int) -> list[psutil.Process]:
+    """The topmost process, looking through shells that would only die of the signal."""
+    with suppress(psutil.Error, OSError):
+        if Path(process.exe()).name in _SHELLS and not _traps(process.pid, number):
+            children = [child for child in process.children() if is_alive(child)]
+            workers = [child for child in children if child.name() not in _FILTERS] or children
+            if targets := [target for child in workers for target in notice_targets(child, number)]:
+                return targets
+    return [process]
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def abort_python(process: psutil.Process) -> bool:
+    """With faulthandler on, Python answers SIGABRT by printing every thread's stack, even from inside C."""
+    with suppress(psutil.Error, OSError):
+        if Path(process.exe()).name.startswith("python"):
+            resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
+            process.send_signal(signal.SIGABRT)
+            process.send_signal(signal.SIGCONT)
+            return True
+    return False
+
+
+def kill_strays(key: str) -> bool:
+    """Kills what a dead supervisor left behind. Returns whether there was anything."""
+    strays = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.pid != os.getpid() and process.environ().get(MARKER) == key:
+                strays += [process, *process.children(recursive=True)]
+    send(strays, signal.SIGKILL)
+    return bool(strays)
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed on this host for want of memory, in a cgroup or not."""
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
+
+
+def _traps(pid: int, number: int) -> bool:
+    status = Path(f"/proc/{pid}/status").read_text()
+    caught = int(status.partition("SigCgt:")[2].split()[0], 16)
+    # Shells catch SIGINT of their own accord, and bash catches every fatal signal to run an EXIT trap.
+    if number == signal.SIGINT or caught >> (signal.SIGSYS - 1) & 1:
+        return False
+    return bool(caught >> (number - 1) & 1)

@@ -1,0 +1,112 @@
+"""Describes this host as one node or several, and puts together the agent that serves them."""
+
+import logging
+import os
+import re
+import secrets
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from muster.agent.agent import Agent
+from muster.agent.connection import Connection
+from muster.agent.drivers.process.driver import ProcessDriver
+from muster.agent.gpus import discover_gpus
+from muster.agent.network import Network
+from muster.agent.notices import watch_platform
+from muster.errors import RefusedError
+from muster.files import read_or_create
+from muster.home import claim
+from muster.protocol import DeviceInfo, Inventory, NodeInfo, Store
+from muster_runtime.platforms import PLATFORMS
+
+STORE_MARKER = ".muster-store"
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Host:
+    """Sizes are for each node; None takes what is detected."""
+
+    name: str
+    state: Path
+    network: Network
+    nodes: int = 1
+    gpus: int | None = None
+    cpu_milli: int | None = None
+    memory: int | None = None
+    pool: str = "default"
+    shared: Path | None = None
+    platform: str | None = None
+    passed_variables: Sequence[str] = ()
+
+
+def host_name() -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().partition(".")[0]).strip("-_") or "node"
+
+
+@contextmanager
+def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
+    with claim(host.state, "Another agent", "stop it, or give this one its own --name"):
+        connection = Connection(url, token, read_or_create(host.state / "id", secrets.token_hex(16)))
+        inventory = Inventory(pool=host.pool, store=_find_store(host, connection), nodes=describe_nodes(host))
+        driver = ProcessDriver(
+            host.state, inventory, host.network, connection.download, host.passed_variables
+        )
+        agent = Agent(connection, driver)
+        if host.platform:
+            arguments = (PLATFORMS[host.platform](), agent.announce)
+            threading.Thread(target=watch_platform, args=arguments, name="platform", daemon=True).start()
+        yield agent
+
+
+def describe_nodes(host: Host) -> list[NodeInfo]:
+    """Real GPUs are dealt out, never shared between nodes. Any declared beyond them are simulated."""
+    real = discover_gpus()
+    nodes = []
+    for number in range(host.nodes):
+        name = host.name if host.nodes == 1 else f"{host.name}-{number}"
+        count = -(-len(real) // (host.nodes - number)) if host.gpus is None else host.gpus
+        devices, real = real[:count], real[count:]
+        devices += [
+            DeviceInfo(uuid=f"SIM-{name}-{index}", model="simulated", simulated=True)
+            for index in range(len(devices), count)
+        ]
+        nodes.append(
+            NodeInfo(
+                name=name,
+                address=host.network.address,
+                cpu_milli=1000 * len(os.sched_getaffinity(0)) if host.cpu_milli is None else host.cpu_milli,
+                memory=psutil.virtual_memory().total if host.memory is None else host.memory,
+                devices=devices,
+            )
+        )
+    return nodes
+
+
+def _find_store(host: Host, connection: Connection) -> Store:
+    """The folder that was named, else one that the pool has and this host sees, else one of its own."""
+    if host.shared is None:
+        stores = connection.stores(host.pool).stores
+        for store in stores:
+            with suppress(OSError):
+                if Path(store.path, STORE_MARKER).read_text().strip() == store.id:
+                    return store
+        if stores:
+            logger.warning(
+                "This host does not see the pool's store %s, so jobs that checkpoint cannot span it and "
+                "the others. Start every agent with --shared DIR on a common file system.",
+                stores[0].path,
+            )
+    folder = host.shared or host.state / "shared"
+    try:
+        return Store(
+            id=read_or_create(folder / STORE_MARKER, secrets.token_hex(16), mode=0o644), path=str(folder)
+        )
+    except OSError as error:
+        raise RefusedError(f"Cannot keep checkpoints in {folder}: {error.strerror}.") from None

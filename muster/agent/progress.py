@@ -1,0 +1,65 @@
+"""Reads what muster_runtime records in a replica, and judges from it whether the replica has stalled."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from muster.protocol import Progress, Watch
+
+LEAST_HANG_TIMEOUT = 30 * 60.0
+HANG_STEPS = 20
+MAX_REPORT_BYTES = 1 << 20
+_PHASES = ("saving", "paused", "starting", "training", "finished")
+
+
+def read_progress(folder: Path) -> Progress | None:
+    """One account of all the replica's processes."""
+    reports = [report for path in sorted(folder.glob("[0-9]*.json")) if (report := _read(path))]
+    if not reports:
+        return None
+    ranks = {rank for rank, _, _ in reports}
+    each = [progress for _, progress, _ in reports]
+    erring = next((report for report in reports if report[2] is not None), None)
+    noticed = next((progress for progress in each if progress.notice_at is not None), each[0])
+    return max(each, key=lambda progress: (progress.saved_step or 0, progress.step)).model_copy(
+        update={
+            "phase": min((progress.phase for progress in each), key=_PHASES.index),
+            "notice_at": noticed.notice_at,
+            "notice": noticed.notice,
+            "error": erring[1].error if erring else None,
+            "error_is_own": bool(erring and erring[2] in ranks),
+        }
+    )
+
+
+def stalled_since(progress: Progress | None, watch: Watch, now: float) -> float | None:
+    """Start-up, saving and paused spans are never a stall."""
+    if progress is None or progress.phase != "training" or progress.active_at is None:
+        return None
+    timeout = watch.hang_timeout or max(LEAST_HANG_TIMEOUT, HANG_STEPS * (progress.step_seconds or 0))
+    return progress.active_at if now - progress.active_at > timeout else None
+
+
+def _read(path: Path) -> tuple[int, Progress, int | None] | None:
+    """A process's rank, its progress, and the rank it blames. A job wrote the file, so it may be anything."""
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_REPORT_BYTES:
+            return None
+        data: dict[str, Any] = json.loads(path.read_bytes())
+        error = data["error"]
+        texts = {
+            "error": error and _text(error["message"]),
+            "notice": data["notice"] and _text(data["notice"]),
+        }
+        progress = Progress.model_validate(data | texts)
+        return (
+            (int(data["rank"]), progress, int(error["rank"]) if error else None)
+            if progress.phase in _PHASES
+            else None
+        )
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _text(value: object) -> str:
+    return str(value)[:1000].replace("\0", " ").encode(errors="replace").decode()

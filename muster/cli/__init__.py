@@ -1,0 +1,31 @@
+"""The `muster` command. Each subcommand is a thin layer over muster.Client."""
+
+import os
+import sys
+
+from muster.errors import MusterError, exit_with
+
+# These need Django, which this package never imports.
+HANDED_OVER = {
+    "up": "Run all of Muster on this machine.",
+    "simulate": "Replay a trace of jobs through the scheduler.",
+    "manage": "Run a Django management command, such as `setup` or `changepassword`.",
+}
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments and arguments[0] in HANDED_OVER:
+        hand_over(arguments[1:] if arguments[0] == "manage" else arguments)
+
+    from muster.cli.app import app
+
+    try:
+        app(prog_name="muster")
+    except (MusterError, OSError) as error:
+        exit_with(error)
+
+
+def hand_over(arguments: list[str]) -> None:
+    # -P, or a folder named `jobs` in the user's working directory would be imported in place of ours.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "controlplane.manage", *arguments])

@@ -1,0 +1,51 @@
+"""Tokens, and signing in."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from muster.cli.output import AsJson, note, print_json, print_table
+from muster.client import Client
+
+token = typer.Typer(help="Make, list and revoke tokens.", no_args_is_help=True)
+
+
+@token.command()
+def create(
+    name: Annotated[str, Argument(metavar="NAME")],
+    agent: Annotated[bool, Option("--agent", help="For agents, on any number of hosts.")] = False,
+    user: Annotated[str | None, Option(help="For this user instead of yourself.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a token and print it. It is shown only this once."""
+    client = Client()
+    created = client.create_token(name, agent=agent, user=user)
+    if as_json:
+        print_json(created)
+        return
+    print(created["token"])
+    if agent:
+        note(f"Save it in a file, then on each host: muster agent --url {client.url} --token-file FILE")
+
+
+@token.command("list")
+def list_tokens(as_json: AsJson = False) -> None:
+    """List the tokens that are valid."""
+    tokens = Client().tokens()
+    if as_json:
+        print_json(tokens)
+    else:
+        rows = [(t["id"], t["name"], t["kind"], t["user"], t["created_at"][:10]) for t in tokens]
+        print_table(("ID", "NAME", "KIND", "USER", "CREATED"), rows)
+
+
+@token.command()
+def revoke(token_id: Annotated[int, Argument(metavar="ID")]) -> None:
+    """Make a token useless."""
+    Client().revoke_token(token_id)
+
+
+def dashboard() -> None:
+    """Print a link that signs you in to the dashboard, once."""
+    print(Client().sign_in_link())

@@ -1,0 +1,112 @@
+"""Joining a host to the cluster."""
+
+import json
+import logging
+import re
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from muster import units
+from muster.cli.output import note
+from muster.errors import RefusedError
+from muster.home import home
+from muster.transport import is_loopback, server_url
+
+agent = typer.Typer()
+
+
+@agent.callback(invoke_without_command=True, subcommand_metavar="")
+def join(
+    url: Annotated[str, Option(envvar="MUSTER_URL", help="The server.")],
+    token_file: Annotated[Path, Option(help="Holds a token from `muster token create NAME --agent`.")],
+    address: Annotated[
+        str | None, Option(help="Address or interface at which other hosts reach this one.")
+    ] = None,
+    name: Annotated[str | None, Option(help="The node's name. Default: the host's.")] = None,
+    pool: Annotated[str, Option(help="Nodes that share a network and a checkpoint store.")] = "default",
+    shared: Annotated[
+        Path | None, Option(metavar="DIR", help="The pool's folder for checkpoints and outputs.")
+    ] = None,
+    state: Annotated[
+        Path | None, Option(metavar="DIR", help="Default: agents/NAME under Muster's home.")
+    ] = None,
+    nodes: Annotated[int, Option(min=1, max=1000, help="Offer this host as several nodes.")] = 1,
+    gpus: Annotated[
+        int | None, Option(min=0, max=64, help="GPUs a node; any that do not exist are simulated.")
+    ] = None,
+    cpus: Annotated[str | None, Option(metavar="N", help="CPUs a node.")] = None,
+    memory: Annotated[str | None, Option(metavar="Q", help="Memory a node, such as 64Gi.")] = None,
+    platform: Annotated[
+        str | None, Option(metavar="gce|aws|azure", help="Watch for this cloud's notices.")
+    ] = None,
+    pass_env: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Let jobs inherit this variable.")
+    ] = None,
+) -> None:
+    """Join this host to a cluster. Its jobs run on when the agent stops, and the next one adopts them."""
+    from muster.agent.host import Host, host_agent, host_name
+    from muster.agent.network import named_network, network_towards
+    from muster_runtime.platforms import PLATFORMS
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("muster").setLevel(logging.INFO)
+    if platform and platform not in PLATFORMS:
+        raise RefusedError(f"--platform must be one of {', '.join(PLATFORMS)}.")
+    name, server = _checked_name("--name", name or host_name()), server_url(url)
+    host = Host(
+        name=name,
+        state=(state or home() / "agents" / name).absolute(),
+        network=named_network(address) if address else network_towards(server.host, server.port or 80),
+        nodes=nodes,
+        gpus=gpus,
+        cpu_milli=_parsed("--cpus", cpus, units.parse_milli),
+        memory=_parsed("--memory", memory, units.parse_memory),
+        pool=_checked_name("--pool", pool),
+        shared=shared and shared.absolute(),
+        platform=platform,
+        passed_variables=pass_env or (),
+    )
+    with host_agent(host, url, _read_token(token_file)) as running:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: running.stop())
+
+        def greet() -> None:
+            running.joined.wait()
+            note(f"Joined {server} as {name}, at {host.network.address}.")
+            if is_loopback(host.network.address):
+                note("Other hosts cannot reach that address; give --address if they must.")
+
+        threading.Thread(target=greet, daemon=True).start()
+        running.run()
+    note("Stopped. Any jobs here run on; the next agent adopts them.")
+
+
+def _read_token(path: Path) -> str:
+    """The token alone, or what `muster token create --json` printed."""
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise RefusedError(f"Cannot read the token in {path}: {error.strerror}.") from None
+    with suppress(ValueError, LookupError, TypeError):
+        return str(json.loads(text)["token"])
+    return text
+
+
+def _checked_name(flag: str, name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
+        raise RefusedError(f"{flag} takes up to 100 letters, digits, dots and dashes; not {name!r}.")
+    return name
+
+
+def _parsed(flag: str, text: str | None, parse: Callable[[str], int]) -> Any:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise RefusedError(f"{flag}: {error}.") from None

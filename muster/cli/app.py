@@ -1,0 +1,46 @@
+from typing import Annotated
+
+import typer
+
+from muster import __version__
+from muster.cli import HANDED_OVER, access, agent, control, jobs, logs, nodes, run
+
+app = typer.Typer(
+    help="Runs distributed training jobs on your team's GPUs.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+# Listed for --help; `main` hands them over before this parser sees them.
+for _name, _summary in HANDED_OVER.items():
+    app.command(_name, help=_summary)(lambda: None)
+# Whatever follows the program's name is the program's.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+for _command in (
+    *(run.submit, jobs.ps, jobs.status, logs.logs, jobs.wait, jobs.events),
+    *(control.cancel, control.preempt, control.suspend, control.resume, control.scale),
+    *(jobs.usage, nodes.nodes, nodes.drain, nodes.undrain, access.dashboard),
+):
+    app.command()(_command)
+app.add_typer(nodes.node, name="node")
+app.add_typer(access.token, name="token")
+app.add_typer(agent.agent, name="agent")

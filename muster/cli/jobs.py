@@ -1,0 +1,160 @@
+"""Looking at jobs."""
+
+from datetime import datetime
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from muster.cli.output import (
+    AsJson,
+    JobId,
+    elapsed,
+    exit_code,
+    note,
+    percent,
+    print_json,
+    print_table,
+    summary,
+)
+from muster.client import FINAL_STATES, LIVE_STATES, Client, Object
+from muster.errors import MusterError, RefusedError
+from muster.terminal import one_line
+from muster.units import parse_duration
+
+RECENT = 10
+_PARTS = ("allocated", "training", "startup", "saving", "redone", "hung", "unknown")
+
+
+def ps(
+    everything: Annotated[bool, Option("--all", "-a", help="Every job, however old.")] = False,
+    state: Annotated[list[str] | None, Option(help="Only jobs in this state; may repeat.")] = None,
+    owner: Annotated[str | None, Option(help="Only this user's jobs.")] = None,
+    queue: Annotated[str | None, Option(help="Only this queue's jobs.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the live jobs and the last few that ended. --json lists all."""
+    client = Client()
+    if everything or state or as_json:
+        jobs = client.jobs(states=state or (), owner=owner, queue=queue)
+    else:
+        jobs = client.jobs(states=LIVE_STATES, owner=owner, queue=queue)
+        jobs += client.jobs(states=FINAL_STATES, limit=RECENT, owner=owner, queue=queue)
+    if as_json:
+        print_json(jobs)
+    elif not jobs:
+        note("No jobs. Start one with `muster run -- COMMAND`.")
+    else:
+        rows = [
+            (
+                job["id"],
+                job["name"],
+                job["state"],
+                job["owner"],
+                elapsed(job["started_at"], job["ended_at"]),
+                job["reason"],
+            )
+            for job in jobs
+        ]
+        print_table(("ID", "NAME", "STATE", "OWNER", "TIME", "REASON"), rows)
+
+
+def status(job: JobId, as_json: AsJson = False) -> None:
+    """Show a job, its restart history and its replicas."""
+    client = Client()
+    current = client.job(job)
+    if as_json:
+        print_json(current)
+        return
+    print(summary(current))
+    print(
+        one_line(
+            f"{current['name']}, by {current['owner']}, in queue {current['queue']}: {client.url}/jobs/{job}/"
+        )
+    )
+    if goodput := next((percent(row["goodput"]) for row in client.usage("job", job=job)), None):
+        print(f"Goodput: {goodput}")
+    if attempts := client.attempts(job):
+        print()
+        print_table(
+            ("ATTEMPT", "OUTCOME", "SIZE", "TIME", "RESUMED", "STEP", "SAVED", "REASON"),
+            list(map(_attempt_row, attempts)),
+        )
+        print()
+        print_table(
+            ("REPLICA", "STATE", "NODE", "ADDRESS", "EXIT", "DEVICES"),
+            list(map(_replica_row, attempts[-1]["replicas"])),
+        )
+    failed = next((attempt for attempt in reversed(attempts) if attempt["first_failure"]), None)
+    if failed and (culprit := failed["first_failure"])["last_lines"]:
+        print(f"\nLast lines of {culprit['role']}-{culprit['index']} in attempt {failed['number']}:")
+        for line in culprit["last_lines"].split("\n"):
+            print(f"  {one_line(line)}")
+
+
+def _attempt_row(attempt: Object) -> tuple[object, ...]:
+    return (
+        attempt["number"],
+        attempt["outcome"] or attempt["state"],
+        len(attempt["replicas"]),
+        elapsed(attempt["created_at"], attempt["ended_at"]),
+        *(attempt[name] for name in ("resumed_step", "step", "checkpoint_step", "reason")),
+    )
+
+
+def _replica_row(replica: Object) -> tuple[object, ...]:
+    return (
+        f"{replica['role']}-{replica['index']}",
+        *(replica[name] for name in ("state", "node", "address")),
+        replica["signal"] or replica["exit_code"],
+        ",".join(replica["devices"]),
+    )
+
+
+def wait(
+    job: JobId,
+    timeout: Annotated[str | None, Option(metavar="TIME", help="Give up after this long.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait for a job to end. Exits 0 if it succeeded, else with its first failure's code, else 1."""
+    try:
+        seconds = None if timeout is None else parse_duration(timeout)
+    except ValueError as error:
+        raise RefusedError(f"--timeout: {error}.") from None
+    try:
+        ended = Client().wait(job, seconds)
+    except TimeoutError as error:
+        raise MusterError(str(error)) from None
+    if as_json:
+        print_json(ended)
+    else:
+        note(summary(ended))
+    raise typer.Exit(exit_code(ended))
+
+
+def events(job: JobId, as_json: AsJson = False) -> None:
+    """List everything that has happened to a job, and who did it."""
+    found = Client().events(job)
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (f"{datetime.fromisoformat(e['at']).astimezone():%F %T}", e["actor"], e["message"]) for e in found
+    ]
+    print_table(("TIME", "ACTOR", "MESSAGE"), rows)
+
+
+def usage(
+    by: Annotated[str, Option(metavar="job|user|queue|node", help="What to sum by.")] = "user",
+    since: Annotated[str | None, Option(metavar="DATE", help="Such as 2026-01-31 (UTC).")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what became of the allocated GPU-hours."""
+    totals = Client().usage(by, since=since)
+    if as_json:
+        print_json(totals)
+        return
+    rows = [
+        (row["name"], percent(row["goodput"]), *(f"{row[p] / 3600:,.2f}" for p in _PARTS)) for row in totals
+    ]
+    print_table((by.upper(), "GOODPUT", *map(str.upper, _PARTS)), rows)

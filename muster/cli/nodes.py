@@ -1,0 +1,85 @@
+"""Looking at nodes, and what an admin can do to one."""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from muster.cli.output import AsJson, note, print_json, print_table
+from muster.client import Client, Object
+from muster.units import about_memory
+
+node = typer.Typer(help="Deal with a node that is lost or quarantined.", no_args_is_help=True)
+NodeName = Annotated[str, Argument(metavar="NODE")]
+
+
+def nodes(as_json: AsJson = False) -> None:
+    """List the nodes, and how much of each is allocated."""
+    found = Client().nodes()
+    if as_json:
+        print_json(found)
+    elif found:
+        _print_nodes(found)
+    else:
+        note("No nodes. Join a host with `muster agent`.")
+
+
+def drain(
+    name: NodeName,
+    reason: Annotated[str, Option(help="Shown to users.")] = "",
+    force: Annotated[bool, Option("--force", help="Also stop jobs that cannot checkpoint.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Close a node and move off it the jobs that checkpoint. The others may finish."""
+    _show(Client().drain(name, reason=reason, force=force), as_json)
+
+
+def undrain(name: NodeName, as_json: AsJson = False) -> None:
+    """Open a drained node again."""
+    _show(Client().undrain(name), as_json)
+
+
+@node.command()
+def lost(name: NodeName, as_json: AsJson = False) -> None:
+    """Declare a node lost, so that its jobs restart elsewhere now."""
+    _show(Client().declare_lost(name), as_json)
+
+
+@node.command()
+def lift_quarantine(name: NodeName, as_json: AsJson = False) -> None:
+    """Open a quarantined node again."""
+    _show(Client().lift_quarantine(name), as_json)
+
+
+@node.command()
+def remove(name: NodeName) -> None:
+    """Forget a lost node."""
+    Client().remove_node(name)
+
+
+def _show(changed: Object, as_json: bool) -> None:
+    if as_json:
+        print_json(changed)
+    else:
+        _print_nodes([changed])
+
+
+def _print_nodes(found: list[Object]) -> None:
+    print_table(
+        ("NAME", "STATE", "ADDRESS", "POOL", "GPUS", "CPUS", "MEMORY", "DEVICES", "REASON"),
+        list(map(_row, found)),
+    )
+
+
+def _row(shown: Object) -> tuple[object, ...]:
+    used, has = shown["allocated"], shown["capacity"]
+    models = Counter(device["model"] for device in shown["devices"])
+    return (
+        *(shown[name] for name in ("name", "status", "address", "pool")),
+        f"{used['gpu']}/{has['gpu']}",
+        f"{used['cpu']}/{has['cpu']}",
+        f"{about_memory(used['memory'])}/{about_memory(has['memory'])}",
+        ", ".join(f"{count} {model}" for model, count in models.items()),
+        shown["reason"],
+    )

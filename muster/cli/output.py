@@ -1,0 +1,75 @@
+"""How commands print: tables on a terminal, plain text in a pipe, and never an escape that a user wrote."""
+
+import json
+import sys
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import typer
+
+from muster.client import Object
+from muster.terminal import one_line
+from muster.units import about_duration
+
+JobId = Annotated[int, typer.Argument(metavar="JOB", min=1, max=10**18 - 1, help="A job's id.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the API's object.")]
+
+_COLOURS = {
+    **dict.fromkeys(["running", "starting"], "cyan"),
+    **dict.fromkeys(["succeeded", "ready"], "green"),
+    **dict.fromkeys(["queued", "stopping", "suspended", "draining", "leaving", "unreachable"], "yellow"),
+    **dict.fromkeys(
+        ["failed", "lost", "quarantined", "hung", "start_failed", "node_lost", "timed_out"], "red"
+    ),
+}
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def note(message: str) -> None:
+    """For a person watching. It goes to stderr, so stdout stays the command's result."""
+    print(one_line(message), file=sys.stderr, flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [["-" if cell in (None, "") else one_line(str(cell)) for cell in row] for row in rows]
+    if not sys.stdout.isatty():
+        widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+        for row in (headings, *cells):
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        return
+
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(
+            heading, no_wrap=heading not in ("REASON", "MESSAGE", "NAME", "DEVICES"), overflow="fold"
+        )
+    for row in cells:
+        table.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))
+    Console().print(table)
+
+
+def summary(job: Object) -> str:
+    return one_line(f"Job {job['id']} {job['state']}: {job['reason']}")
+
+
+def exit_code(job: Object) -> int:
+    return 0 if job["state"] == "succeeded" else job["exit_code"] or 1
+
+
+def elapsed(start: str | None, end: str | None = None) -> str | None:
+    if start is None:
+        return None
+    until = datetime.fromisoformat(end) if end else datetime.now(UTC)
+    return about_duration((until - datetime.fromisoformat(start)).total_seconds())
+
+
+def percent(fraction: float | None) -> str | None:
+    return None if fraction is None else f"{fraction:.0%}"

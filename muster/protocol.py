@@ -1,0 +1,228 @@
+"""The messages between an agent and the server.
+
+The protocol is level-triggered. An agent posts everything it observes and long-polls for everything
+that is desired, so a lost or repeated message is harmless. Readers ignore fields they do not know.
+Instants are on the agent's monotonic clock; `Report.now` relates them to the server's.
+"""
+
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+ROOT = "/agent/v1/"
+AGENT_HEADER = "muster-agent"
+HEARTBEAT_SECONDS = 5.0
+POLL_SECONDS = 15.0
+MAX_LOG_BATCH = 1 << 20
+
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
+Key = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
+Label = Annotated[str, StringConstraints(max_length=255, pattern=r"^[^\x00]*$")]
+Text = Annotated[str, StringConstraints(max_length=4096, pattern=r"^[^\x00]*$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Seconds = Annotated[float, Field(ge=0, lt=1e10)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+
+# What an agent has
+
+
+class DeviceInfo(Message):
+    uuid: Label
+    model: Label
+    memory: Count = 0
+    simulated: bool = False
+
+
+class NodeInfo(Message):
+    name: Name
+    address: Label
+    cpu_milli: Count
+    memory: Count
+    devices: list[DeviceInfo] = []
+    capabilities: list[Name] = ["process"]
+
+
+class Store(Message):
+    """A folder for checkpoints and outputs. Hosts that read the same id in it share it."""
+
+    id: Key
+    path: Text
+
+
+class Stores(Message):
+    stores: list[Store]
+
+
+class Inventory(Message):
+    pool: Name
+    store: Store
+    nodes: list[NodeInfo]
+
+
+class LeaveCause(StrEnum):
+    PLATFORM = "platform"  # the machine is going away, with every job on it
+    SHUTDOWN = "shutdown"  # only the agent is; jobs that cannot save run on
+
+
+class Leaving(Message):
+    cause: LeaveCause
+    detail: Text
+    deadline: float | None = None
+
+
+# What an agent observes
+
+
+class Stage(StrEnum):
+    PREPARING = "preparing"
+    HELD = "held"  # at the barrier
+    RUNNING = "running"
+    EXITED = "exited"  # and no descendant is left
+    REFUSED = "refused"  # could not be started
+    VANISHED = "vanished"  # gone without an exit status, as after a reboot
+
+    @property
+    def is_over(self) -> bool:
+        return self in (Stage.EXITED, Stage.REFUSED, Stage.VANISHED)
+
+
+class Registration(Message):
+    address: Label
+    port: Port
+    side_port: Port
+    checkpoint_dir: Text
+    output_dir: Text
+
+
+class Exit(Message):
+    code: int = Field(ge=0, le=255)  # 128 + N after signal N
+    signal: Label = ""
+    at: float
+    signalled: bool = False  # it had been told to stop
+    killed: bool = False  # it outlasted its grace
+    evicted: bool = False  # its supervisor was told to stop, as when the host shuts down
+    out_of_memory: bool = False
+
+
+class Refusal(Message):
+    message: Text
+    # Set, to a shell's code for the same fault, when the job is at fault and trying again is useless.
+    code: int | None = Field(default=None, ge=1, le=255)
+
+
+class Progress(Message):
+    """What muster_runtime recorded in a replica's processes."""
+
+    phase: Label = "starting"
+    step: Count = 0
+    resumed_step: Count = 0
+    saved_step: Count | None = None
+    step_seconds: Seconds | None = None
+    save_seconds: Seconds | None = None
+    training_seconds: Seconds = 0
+    saved_training_seconds: Seconds = 0
+    saving_seconds: Seconds = 0
+    active_at: float | None = None
+    saved_at: float | None = None
+    notice_at: float | None = None
+    notice: Text | None = None
+    error: Text | None = None
+    error_is_own: bool = False
+
+    @property
+    def finished(self) -> bool:
+        return self.phase == "finished"
+
+
+class Observation(Message):
+    key: Key
+    stage: Stage
+    registration: Registration | None = None
+    started_at: float | None = None
+    exit: Exit | None = None  # while still RUNNING, it means that part of its tree will not die
+    refusal: Refusal | None = None
+    progress: Progress | None = None
+    # Set once there has been no step, or no output, for longer than the order allows.
+    stalled_since: float | None = None
+    silent_since: float | None = None
+
+
+class Report(Message):
+    # A report that was overtaken by a later one of the same run is dropped.
+    run: Key
+    sequence: Count
+    now: float
+    version: Label
+    inventory: Inventory
+    replicas: list[Observation]
+    leaving: Leaving | None = None
+
+
+class LogChunk(Message):
+    key: Key
+    offset: Count
+    data: bytes
+
+
+class LogBatch(Message):
+    chunks: list[LogChunk]
+
+
+class LogReceipt(Message):
+    """How much of each log the server has. None for a replica that it does not know."""
+
+    sizes: dict[str, int | None]
+
+
+# What the server desires
+
+
+class Preparation(Message):
+    folder: Name  # the job's, in the store and among the agent's working directories
+    code: Name | None = None
+    workdir: str | None = None
+    # Checked before the barrier, unless they depend on the cluster spec.
+    program: str | None = None
+    path: str | None = None
+
+
+class Launch(Message):
+    command: list[str]
+    env: dict[str, str]
+
+
+class Stop(Message):
+    signal: str
+    grace: float
+    dump_stacks: bool = False
+
+
+class Watch(Message):
+    hang_timeout: float | None = None  # None: derive it from the step time
+    silence_timeout: float | None = None
+
+
+class Order(Message):
+    """Prepare a replica; once it has `launch`, run it; once it has `stop`, stop it."""
+
+    key: Key
+    title: str
+    node: str
+    termination: Stop  # how to stop it when the host must, and the server cannot be asked
+    preparation: Preparation
+    watch: Watch = Watch()
+    launch: Launch | None = None
+    stop: Stop | None = None
+
+
+class Desired(Message):
+    """Every replica that the agent should have. Any other is stale, and is killed."""
+
+    digest: str
+    orders: list[Order]

@@ -1,0 +1,97 @@
+"""Closing the books on an attempt whose replicas have all ended. Callers hold the job's lock."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from django.utils import timezone
+
+from jobs.audit import Actor, record
+from jobs.models import Attempt, Job, Replica, Setback
+from jobs.states import AttemptState, Outcome, move
+from scheduler import ledger
+from scheduler.actions.quarantine import weigh_attempt
+from scheduler.models import Preemption, PreemptionCause
+from scheduler.recovery import next_step
+from scheduler.verdict import conclude
+from scheduler.wakeups import wake_cycle
+
+# A job that reports no steps is taken to have got somewhere once it has run this long.
+PRESUMED_PROGRESS_SECONDS = 600
+
+
+def end_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica], *, actor: Actor) -> None:
+    now = timezone.now()
+    verdict = conclude(job, attempt, replicas)
+    ran = (now - attempt.released_at).total_seconds() if attempt.released_at else 0.0
+    move(
+        attempt,
+        AttemptState.ENDED,
+        outcome=verdict.outcome,
+        reason=verdict.reason,
+        setback=verdict.setback or "",
+        first_failure=verdict.culprit,
+        progressed=_progressed(attempt, verdict.outcome, ran),
+        ended_at=now,
+    )
+    message = f"Attempt {attempt.number} ended as {verdict.outcome}. {verdict.reason}"
+    record("attempt.ended", message, actor=actor, job=job)
+    ledger.write(job, attempt, replicas)
+    _complete_preemption(job, attempt, replicas, ran, now)
+
+    job.run_seconds += ran
+    job.failures += verdict.setback == Setback.FAILURE
+    job.save_seconds = max(job.save_seconds, _time_taken_to_save(job, attempt, replicas))
+    job.save(update_fields=["run_seconds", "failures", "save_seconds"])
+    step = next_step(job, attempt, now)
+    move(job, step.state, reason=step.reason, **step.fields)
+    record(f"job.{step.state}", step.reason, actor=actor, job=job)
+    weigh_attempt(job, attempt, replicas)
+    wake_cycle()
+
+
+def _progressed(attempt: Attempt, outcome: Outcome, ran: float) -> bool:
+    if attempt.step is None:
+        return ran >= PRESUMED_PROGRESS_SECONDS and outcome != Outcome.HUNG
+    return (attempt.checkpoint_step or 0) > (attempt.resumed_step or 0)
+
+
+def _time_taken_to_save(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> float:
+    """A lower bound, seen from outside. The runtime's own figures are taken as they are reported."""
+    if not job.checkpoints or attempt.setback or not attempt.stopping_at:
+        return 0
+    if any(replica.killed for replica in replicas):
+        # One that was killed while saving needs longer. One that ignores the signal does not.
+        saving = any(progress.phase == "saving" for replica in replicas if (progress := replica.progress))
+        return (attempt.grace or 0) if saving else 0
+    exits = [replica.ended_at for replica in replicas if replica.signalled and replica.ended_at]
+    return (max(exits) - attempt.stopping_at).total_seconds() if exits and attempt.step is None else 0
+
+
+def _complete_preemption(
+    job: Job, attempt: Attempt, replicas: Sequence[Replica], ran: float, now: datetime
+) -> None:
+    preemption = attempt.preemptions.filter(exited_at=None).first()
+    if preemption is None:
+        if attempt.setback != Setback.RESTART:
+            return
+        notices = [replica.noticed_at for replica in replicas if replica.noticed_at]
+        preemption = Preemption(
+            attempt=attempt,
+            cause=PreemptionCause.NOTICE,
+            reason=attempt.reason,
+            actor="job",
+            noticed_at=min(notices, default=attempt.stopping_at or now),
+        )
+    preemption.exited_at = max(replica.ended_at or now for replica in replicas)
+    preemption.killed = any(replica.killed for replica in replicas)
+    preemption.saved_step = attempt.checkpoint_step
+    preemption.saved_at = max((replica.saved_at for replica in replicas if replica.saved_at), default=None)
+    if attempt.outcome == Outcome.SUCCEEDED or not ran:
+        preemption.lost_steps, preemption.lost_seconds = 0, 0
+    elif (progress := ledger.furthest_progress(replicas)) and attempt.step is not None:
+        preemption.lost_steps = max(attempt.step - (attempt.checkpoint_step or attempt.resumed_step or 0), 0)
+        unsaved = max(progress.training_seconds - progress.saved_training_seconds, 0)
+        preemption.lost_seconds = unsaved if preemption.lost_steps else 0
+    elif not job.checkpoints:
+        preemption.lost_seconds = ran
+    preemption.save()

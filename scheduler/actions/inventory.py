@@ -1,0 +1,77 @@
+"""Keeping nodes and devices in step with what their agent says it has."""
+
+from datetime import timedelta
+
+from django.utils import timezone
+
+from jobs.audit import Actor, record
+from jobs.states import Conflict
+from muster.protocol import HEARTBEAT_SECONDS, Inventory, NodeInfo
+from muster.units import counted
+from scheduler.actions.nodes import change_state
+from scheduler.models import Agent, Device, Node, NodeState
+from scheduler.wakeups import wake_cycle
+
+# An agent that has lost its state may take its nodes back once its former self has been this quiet.
+TAKEOVER_AFTER = timedelta(seconds=3 * HEARTBEAT_SECONDS)
+
+
+class NotYours(Exception):
+    """A token was used for another token's agent or nodes."""
+
+
+def sync_inventory(agent: Agent, inventory: Inventory, *, actor: Actor) -> None:
+    """Call within a transaction."""
+    names = [info.name for info in inventory.nodes]
+    dropped = agent.nodes.exclude(name__in=names)
+    change_state(dropped, NodeState.RETIRED, "is no longer offered by its agent", actor=actor)
+    existing = Node.objects.select_for_update(no_key=True).filter(name__in=names).order_by("pk")
+    by_name = {node.name: node for node in existing}
+    _check_devices_are_free(agent, inventory)
+    for info in inventory.nodes:
+        node = by_name.get(info.name) or Node(name=info.name, agent=agent)
+        _claim(node, agent)
+        news = "reported its resources" if node.pk else "joined"
+        node.address, node.capabilities = info.address, info.capabilities
+        node.cpu_milli, node.memory = info.cpu_milli, info.memory
+        node.pool, node.store, node.store_path = inventory.pool, inventory.store.id, inventory.store.path
+        node.save()
+        _sync_devices(node, info)
+        message = f"{node} {news}: {counted(len(info.devices), 'GPU')}, at {node.address}."
+        record("node.joined", message, actor=actor, node=node.name)
+    wake_cycle()
+
+
+def _claim(node: Node, agent: Agent) -> None:
+    former = node.agent
+    if former.pk == agent.pk:
+        return
+    if node.state != NodeState.RETIRED:
+        if former.token_name != agent.token_name:
+            raise NotYours(
+                f"A node named {node} belongs to the token {former.token_name}; choose another --name."
+            )
+        if timezone.now() - former.heard_at < TAKEOVER_AFTER:
+            raise Conflict(
+                f"Another agent is serving a node named {node}; stop it, or choose another --name."
+            )
+    Agent.objects.filter(pk=former.pk).update(inventory_digest="")
+    node.agent = agent
+
+
+def _check_devices_are_free(agent: Agent, inventory: Inventory) -> None:
+    uuids = [device.uuid for node in inventory.nodes for device in node.devices if not device.simulated]
+    others = Node.objects.filter(state=NodeState.READY).exclude(agent=agent)
+    others = others.exclude(name__in=[node.name for node in inventory.nodes])
+    if taken := Device.objects.filter(uuid__in=uuids, present=True, node__in=others).first():
+        raise Conflict(f"{taken} already belongs to node {taken.node}; one GPU cannot be in two nodes.")
+
+
+def _sync_devices(node: Node, info: NodeInfo) -> None:
+    node.devices.update(present=False)
+    Device.objects.bulk_create(
+        [Device(node=node, index=index, **device.model_dump()) for index, device in enumerate(info.devices)],
+        update_conflicts=True,
+        unique_fields=["node", "uuid"],
+        update_fields=["index", "model", "memory", "simulated", "present"],
+    )

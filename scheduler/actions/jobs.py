@@ -1,0 +1,118 @@
+"""What a user can do to a job."""
+
+from django.utils import timezone
+
+from jobs.audit import Actor, record
+from jobs.models import Job, Role
+from jobs.spec.errors import SpecError
+from jobs.states import Conflict, Goal, JobState, Outcome, move
+from muster.units import counted
+from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.stopping import interrupt, stop_attempt
+from scheduler.actions.submit import JUST_QUEUED
+from scheduler.models import PreemptionCause
+from scheduler.snapshot import why_it_never_fits
+from scheduler.verdict import Verdict
+from scheduler.wakeups import wake_agents, wake_cycle
+
+
+def cancel(job_id: int, *, actor: Actor, force: bool = False) -> Job:
+    """Ends the job. With `force`, its replicas get no grace."""
+    with locked_job(job_id) as job:
+        if job.state == JobState.CANCELLED:
+            return job
+        _require_live(job, "cancelled")
+        reason = f"Cancelled by {actor.name}."
+        _set_goal(job, Goal.CANCEL, reason, actor)
+        if attempt := live_attempt(job):
+            stop_attempt(job, attempt, Verdict(Outcome.CANCELLED, reason), actor=actor)
+            if force:
+                attempt.grace = 0
+                attempt.save(update_fields=["grace"])
+                wake_agents(attempt)
+        else:
+            move(job, JobState.CANCELLED, reason=reason, ended_at=timezone.now())
+            wake_cycle()
+    return job
+
+
+def preempt(job_id: int, *, actor: Actor) -> Job:
+    """Stops the job gracefully and puts it back in line."""
+    with locked_job(job_id) as job:
+        if not (attempt := live_attempt(job)):
+            raise Conflict(f"Job {job.pk} is {job.state}; only a running job can be preempted.")
+        interrupt(job, attempt, PreemptionCause.PREEMPT, f"Preempted by {actor.name}.", actor=actor)
+    return job
+
+
+def suspend(job_id: int, *, actor: Actor) -> Job:
+    with locked_job(job_id) as job:
+        _require_live(job, "suspended", cancelling_too=True)
+        if job.goal == Goal.SUSPEND:
+            return job
+        reason = f"Suspended by {actor.name}."
+        _set_goal(job, Goal.SUSPEND, reason, actor)
+        if attempt := live_attempt(job):
+            interrupt(job, attempt, PreemptionCause.SUSPEND, reason, actor=actor)
+        else:
+            move(job, JobState.SUSPENDED, reason=reason)
+            wake_cycle()
+    return job
+
+
+def resume(job_id: int, *, actor: Actor) -> Job:
+    with locked_job(job_id) as job:
+        _require_live(job, "resumed", cancelling_too=True)
+        if job.goal == Goal.RUN:
+            return job
+        _set_goal(job, Goal.RUN, f"Resumed by {actor.name}.", actor)
+        if job.state == JobState.SUSPENDED:
+            move(job, JobState.QUEUED, reason=JUST_QUEUED, queued_at=timezone.now(), not_before=None)
+            wake_cycle()
+    return job
+
+
+def scale(job_id: int, replicas: int | None, *, role_name: str | None = None, actor: Actor) -> Job:
+    """Pins a role at a size. With None, hands its size back to the scheduler."""
+    with locked_job(job_id) as job:
+        _require_live(job, "scaled", cancelling_too=True)
+        roles = list(job.roles.all())
+        role = _role_to_scale(roles, role_name)
+        if replicas is not None and not role.min <= replicas <= role.max:
+            bounds = f"{role.min} to {role.max}" if role.min < role.max else f"exactly {role.min}"
+            raise SpecError({"replicas": f"{replicas} is out of range; the spec gives {role} {bounds}"})
+        role.pinned = replicas is not None
+        role.count = job.spec.roles[role.name].replicas.count if replicas is None else replicas
+        if not job.spec.wait_for_nodes and (why := why_it_never_fits(job, roles)):
+            raise SpecError({"replicas": why})
+        role.save(update_fields=["pinned", "count"])
+        size = f"to {counted(role.count, role.name)}" if role.pinned else "as the scheduler sees fit"
+        reason = f"Scaled {size} by {actor.name}."
+        record("job.scaled", reason, actor=actor, job=job)
+        attempt = live_attempt(job)
+        if attempt and role.pinned and attempt.replicas.filter(role=role.name).count() != role.count:
+            interrupt(job, attempt, PreemptionCause.SCALE, reason, actor=actor)
+        wake_cycle()
+    return job
+
+
+def _role_to_scale(roles: list[Role], name: str | None) -> Role:
+    if name is None:
+        return max(roles, key=lambda role: (role.min < role.max, role.name == "worker"))
+    for role in roles:
+        if role.name == name.lower():
+            return role
+    raise SpecError({"role": f"the job has no such role; use one of {', '.join(map(str, roles))}"})
+
+
+def _require_live(job: Job, done_to_it: str, *, cancelling_too: bool = False) -> None:
+    if job.is_final:
+        raise Conflict(f"Job {job.pk} has already ended ({job.state}), so it cannot be {done_to_it}.")
+    if cancelling_too and job.goal == Goal.CANCEL:
+        raise Conflict(f"Job {job.pk} is being cancelled, so it cannot be {done_to_it}.")
+
+
+def _set_goal(job: Job, goal: Goal, reason: str, actor: Actor) -> None:
+    job.goal, job.reason = goal, reason
+    job.save(update_fields=["goal", "reason"])
+    record(f"job.asked_to_{goal}", reason, actor=actor, job=job)

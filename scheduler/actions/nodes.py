@@ -1,0 +1,104 @@
+"""What an admin, or silence, can do to a node."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from jobs.audit import Actor, record
+from jobs.models import Replica
+from jobs.states import LIVE_REPLICA_STATES, AttemptState, Conflict
+from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.replicas import abandon
+from scheduler.actions.stopping import interrupt
+from scheduler.models import Node, NodeState, Placement, PreemptionCause
+from scheduler.wakeups import wake_cycle
+
+
+def drain(node: Node, reason: str, *, actor: Actor, force: bool = False) -> None:
+    """Closes a node and moves off it the jobs that can save. The others may finish, unless `force`."""
+    reason = reason or f"Drained by {actor.name}."
+    with transaction.atomic():
+        Node.objects.filter(pk=node.pk).update(drain_reason=reason)
+        record("node.drained", f"Draining {node}: {reason}", actor=actor, node=node.name)
+        wake_cycle()
+    evacuate(
+        [node], PreemptionCause.DRAIN, f"{node} is being drained: {reason}", actor=actor, everything=force
+    )
+
+
+def undrain(node: Node, *, actor: Actor) -> None:
+    with transaction.atomic():
+        if Node.objects.filter(pk=node.pk).exclude(drain_reason="").update(drain_reason=""):
+            record("node.undrained", f"{node} is no longer draining.", actor=actor, node=node.name)
+            wake_cycle()
+
+
+def declare_lost(node: Node, *, actor: Actor) -> None:
+    """For an admin who knows that a node is dead, and need not wait for `lost_after`."""
+    with transaction.atomic():
+        change_state(
+            Node.objects.known().filter(pk=node.pk), NodeState.LOST, "was declared lost", actor=actor
+        )
+    abandon_replicas(live_replicas().filter(placement__node=node), "was lost", actor=actor)
+
+
+def remove(node: Node, *, actor: Actor) -> None:
+    """Forgets a node that is gone for good. It comes back if its agent does."""
+    with transaction.atomic():
+        if not change_state(
+            Node.objects.filter(pk=node.pk, state=NodeState.LOST),
+            NodeState.RETIRED,
+            "was removed",
+            actor=actor,
+        ):
+            raise Conflict(f"{node} is {node.state}; only a lost node can be removed.")
+
+
+def change_state(nodes: QuerySet[Node], to: NodeState, what: str, *, actor: Actor) -> int:
+    """Call within a transaction. Returns how many nodes changed."""
+    changing = list(nodes.exclude(state=to).select_for_update(no_key=True, of=["self"]).order_by("pk"))
+    for node in changing:
+        Node.objects.filter(pk=node.pk).update(state=to)
+        record(f"node.{to}", f"{node} {what}.", actor=actor, node=node.name)
+    if changing:
+        wake_cycle()
+    return len(changing)
+
+
+def evacuate(
+    nodes: Collection[Node],
+    cause: PreemptionCause,
+    reason: str,
+    *,
+    actor: Actor,
+    everything: bool,
+    deadline: datetime | None = None,
+) -> None:
+    """Preempts jobs on nodes that are already closed: those that lose nothing by it, or `everything`."""
+    replicas = live_replicas().filter(placement__node__in=nodes).exclude(attempt__state=AttemptState.STOPPING)
+    for job_id, attempt_id in sorted(set(replicas.values_list("attempt__job", "attempt"))):
+        with locked_job(job_id) as job:
+            attempt = live_attempt(job)
+            if (
+                attempt
+                and attempt.pk == attempt_id
+                and (everything or job.checkpoints or not attempt.released_at)
+            ):
+                interrupt(job, attempt, cause, reason, actor=actor, deadline=deadline)
+
+
+def abandon_replicas(replicas: QuerySet[Replica], why: str, *, actor: Actor) -> None:
+    by_job = defaultdict(list)
+    for job_id, replica_id in replicas.values_list("attempt__job", "pk"):
+        by_job[job_id].append(replica_id)
+    for job_id, replica_ids in by_job.items():
+        abandon(job_id, replica_ids, why, actor=actor)
+
+
+def live_replicas() -> QuerySet[Replica]:
+    """Found through held placements, so that the cost does not grow with history."""
+    held = Placement.objects.filter(held=True).values("replica")
+    return Replica.objects.filter(pk__in=held, state__in=LIVE_REPLICA_STATES)

@@ -1,0 +1,115 @@
+"""Taking and giving back room on nodes."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+
+from django.db.models import Sum
+from django.utils import timezone
+
+from jobs.audit import Actor, record
+from jobs.models import Attempt, Job, Replica
+from jobs.states import Conflict, JobState, move
+from muster.units import counted
+from scheduler.actions.locking import locked_job
+from scheduler.core import WHOLE_GPU, Slot, Start
+from scheduler.models import Device, DeviceShare, Node, Placement
+from scheduler.wakeups import wake_agents, wake_cycle
+
+
+def start_attempt(start: Start, *, actor: Actor) -> Attempt:
+    """Commits a planned gang whole. Raises Conflict if the world has changed since the snapshot."""
+    with locked_job(start.job) as job:
+        if job.state != JobState.QUEUED:
+            raise Conflict(f"{job} is no longer queued")
+        slots = _in_rank_order(job, start.slots)
+        now = timezone.now()
+        attempt = Attempt.objects.create(
+            job=job, number=job.attempt_count + 1, deadline=now + timedelta(seconds=job.spec.start_timeout)
+        )
+        nodes = place(attempt, slots, ranks=range(len(slots)))
+        gang = f"{counted(len(slots), 'replica')} on {counted(len(nodes), 'node')}"
+        move(
+            job, JobState.STARTING, attempt_count=attempt.number, reason=f"Preparing {gang}.", not_before=None
+        )
+        record("attempt.placed", f"Attempt {attempt.number}: placed {gang}.", actor=actor, job=job)
+    return attempt
+
+
+def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list[Node]:
+    """Makes a replica for each slot, once their nodes are locked and found to have the room."""
+    locked = Node.objects.select_for_update(no_key=True).filter(pk__in={slot.node for slot in slots})
+    nodes = {node.pk: node for node in locked.order_by("pk")}
+    uuids = dict(Device.objects.filter(node__in=nodes, present=True).values_list("pk", "uuid"))
+    _recheck(slots, nodes, uuids)
+    replicas = Replica.objects.bulk_create(
+        Replica(
+            attempt=attempt,
+            role=slot.role,
+            index=slot.index,
+            rank=rank,
+            node_name=nodes[slot.node].name,
+            device_uuids=[uuids[device] for device in slot.devices],
+        )
+        for slot, rank in zip(slots, ranks, strict=True)
+    )
+    placements = Placement.objects.bulk_create(
+        Placement(
+            replica=replica,
+            node_id=slot.node,
+            gpu_milli=slot.demand.gpu_milli,
+            cpu_milli=slot.demand.cpu_milli,
+            memory=slot.demand.memory,
+        )
+        for replica, slot in zip(replicas, slots, strict=True)
+    )
+    DeviceShare.objects.bulk_create(
+        DeviceShare(placement=placement, device_id=device, milli=slot.demand.device_share)
+        for placement, slot in zip(placements, slots, strict=True)
+        for device in slot.devices
+    )
+    wake_agents(attempt)
+    return list(nodes.values())
+
+
+def release_room(replicas: Collection[Replica]) -> None:
+    """For replicas whose processes are known to be gone, or never to have been."""
+    if replicas:
+        DeviceShare.objects.filter(placement__replica__in=replicas).update(held=False)
+        Placement.objects.filter(replica__in=replicas).update(held=False)
+        wake_cycle()
+
+
+def _in_rank_order(job: Job, slots: Sequence[Slot]) -> list[Slot]:
+    roles = list(job.roles.all())
+    sizes = Counter(slot.role for slot in slots)
+    for role in roles:
+        low, high = (role.count, role.count) if role.pinned else (role.min, role.max)
+        if not low <= sizes[role.name] <= high:
+            raise Conflict(f"{job} no longer allows {counted(sizes[role.name], role.name)}")
+    order = [role.name for role in roles]
+    return sorted(slots, key=lambda slot: (order.index(slot.role), slot.index))
+
+
+def _recheck(slots: Sequence[Slot], nodes: dict[int, Node], devices: Collection[int]) -> None:
+    cpu: Counter[int] = Counter()
+    memory: Counter[int] = Counter()
+    held = Placement.objects.filter(held=True, node__in=nodes).values_list("node")
+    for node_id, used_cpu, used_memory in held.annotate(Sum("cpu_milli"), Sum("memory")):
+        cpu[node_id], memory[node_id] = used_cpu, used_memory
+    shares = DeviceShare.objects.filter(held=True, device__node__in=nodes).values_list("device")
+    gpu = Counter(dict(shares.annotate(Sum("milli"))))
+
+    for slot in slots:
+        node, demand = nodes[slot.node], slot.demand
+        cpu[node.pk] += demand.cpu_milli
+        memory[node.pk] += demand.memory
+        gpu.update(dict.fromkeys(slot.devices, demand.device_share))
+        if node.closed:
+            raise Conflict(f"{node} is now {node.closed}")
+        if (
+            (demand.cpu_milli and cpu[node.pk] > node.cpu_milli)
+            or (demand.memory and memory[node.pk] > node.memory)
+            or any(device not in devices or gpu[device] > WHOLE_GPU for device in slot.devices)
+        ):
+            raise Conflict(f"{node} no longer has room")

@@ -1,0 +1,146 @@
+"""Recording what happens to replicas."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from datetime import datetime
+
+from django.utils import timezone
+
+from jobs.audit import Actor, record
+from jobs.logs import Log
+from jobs.models import Attempt, Job, Replica
+from jobs.states import UNRELEASED_STATES, ReplicaState, move
+from muster.protocol import Exit, Observation, Stage
+from muster.units import listed
+from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.placing import release_room
+from scheduler.actions.stopping import review
+from scheduler.wakeups import wake_agents, wake_barrier
+
+# Turns an instant on the agent's clock into one on ours.
+Clock = Callable[[float], datetime]
+
+LAST_LINES = 30
+LAST_BYTES = 8192
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|\bMemoryError|ResourceExhaustedError|bad_alloc")
+
+
+def observe(job_id: int, observations: Mapping[str, Observation], clock: Clock, *, actor: Actor) -> None:
+    """Takes an agent's word on its own replicas of one job, by their keys."""
+    with locked_job(job_id) as job:
+        if not (attempt := live_attempt(job)):
+            return
+        replicas = [replica for replica in attempt.replicas.filter(key__in=observations) if replica.is_live]
+        registered, ended, troubled = [], [], False
+        for replica in replicas:
+            seen = observations[replica.key]
+            _note(replica, seen, clock)
+            if seen.stage.is_over or seen.exit:
+                _end(replica, seen, clock)
+                ended.append(replica)
+            elif seen.registration and replica.state == ReplicaState.PENDING:
+                move(replica, ReplicaState.REGISTERED, **seen.registration.model_dump())
+                registered.append(replica)
+            troubled |= seen.stalled_since is not None or seen.silent_since is not None
+        _note_progress(job, attempt, replicas)
+        if registered:
+            record("replica.registered", f"{listed(registered)} registered.", actor=actor, job=job)
+            wake_barrier(attempt)
+        if ended:
+            record("replica.ended", listed(list(map(_ending, ended))) + ".", actor=actor, job=job)
+            release_room([replica for replica in ended if observations[replica.key].stage.is_over])
+            wake_agents(attempt)
+        if ended or troubled:
+            review(job, attempt, actor=actor)
+
+
+def abandon(job_id: int, replica_ids: Collection[int], why: str, *, actor: Actor) -> None:
+    """Gives up on replicas out of reach. Their room stays held until their agent says they are gone."""
+    with locked_job(job_id) as job:
+        if not (attempt := live_attempt(job)):
+            return
+        replicas = [replica for replica in attempt.replicas.filter(pk__in=replica_ids) if replica.is_live]
+        if not replicas:
+            return
+        release_room([replica for replica in replicas if replica.state in UNRELEASED_STATES])
+        for replica in replicas:
+            move(replica, ReplicaState.LOST, error=f"{replica.node_name} {why}", ended_at=timezone.now())
+        record("replica.ended", listed(list(map(_ending, replicas))) + ".", actor=actor, job=job)
+        wake_agents(attempt)
+        review(job, attempt, actor=actor)
+
+
+def _note(replica: Replica, seen: Observation, clock: Clock) -> None:
+    progress = seen.progress
+    instants = {
+        "started_at": None if replica.started_at else seen.started_at,
+        "active_at": progress.active_at if progress else seen.silent_since,
+        "saved_at": progress.saved_at if progress else None,
+        "noticed_at": progress.notice_at if progress else None,
+    }
+    fields = {
+        name: _when(replica, instant, clock) for name, instant in instants.items() if instant is not None
+    }
+    # A replica that vanished has nothing to report, and what it said before still stands.
+    replica.observation_json = seen.model_copy(update={"progress": progress or replica.progress}).model_dump(
+        mode="json"
+    )
+    for name, value in fields.items():
+        setattr(replica, name, value)
+    replica.save(update_fields=["observation_json", *fields])
+
+
+def _when(replica: Replica, instant: float, clock: Clock) -> datetime:
+    """Kept within the replica's life, since an instant from before a reboot means nothing."""
+    return min(max(clock(instant), replica.created_at), timezone.now())
+
+
+def _end(replica: Replica, seen: Observation, clock: Clock) -> None:
+    if seen.exit and replica.state not in UNRELEASED_STATES:
+        _record_exit(replica, seen.exit, clock)
+    elif seen.refusal:
+        move(replica, ReplicaState.UNSTARTED, error=seen.refusal.message, ended_at=timezone.now())
+    elif seen.stage == Stage.EXITED and replica.state == ReplicaState.STOPPING:
+        move(replica, ReplicaState.UNSTARTED, ended_at=timezone.now())  # the stop overtook the release
+    else:
+        error = f"{replica.node_name} no longer has it, as after a reboot"
+        move(replica, ReplicaState.LOST, error=error, ended_at=timezone.now())
+
+
+def _record_exit(replica: Replica, exit: Exit, clock: Clock) -> None:
+    last_lines = Log(replica).tail(LAST_LINES, LAST_BYTES) if exit.code else ""
+    move(
+        replica,
+        ReplicaState.EXITED,
+        exit_code=exit.code,
+        signal=exit.signal,
+        signalled=exit.signalled,
+        killed=exit.killed,
+        out_of_memory=exit.out_of_memory or bool(not exit.signalled and _OUT_OF_MEMORY.search(last_lines)),
+        last_lines=last_lines,
+        ended_at=_when(replica, exit.at, clock),
+    )
+
+
+def _note_progress(job: Job, attempt: Attempt, replicas: list[Replica]) -> None:
+    reports = [progress for replica in replicas if (progress := replica.progress)]
+    for progress in reports:
+        attempt.step = max(attempt.step or 0, progress.step)
+        attempt.resumed_step = max(attempt.resumed_step or 0, progress.resumed_step)
+        if progress.saved_step is not None:
+            job.checkpoint_step = attempt.checkpoint_step = max(
+                attempt.checkpoint_step or 0, progress.saved_step
+            )
+        # Agreeing on a step takes up to two of them, and then comes the save.
+        job.save_seconds = max(
+            job.save_seconds, (progress.save_seconds or 0) + 2 * (progress.step_seconds or 0)
+        )
+    if reports:
+        attempt.save(update_fields=["step", "resumed_step", "checkpoint_step"])
+        job.save(update_fields=["checkpoint_step", "save_seconds"])
+
+
+def _ending(replica: Replica) -> str:
+    if replica.state == ReplicaState.EXITED:
+        return f"{replica} exited with {replica.signal or replica.exit_code}"
+    return f"{replica} was lost" if replica.state == ReplicaState.LOST else f"{replica} did not start"

@@ -1,0 +1,99 @@
+"""Bringing an attempt to a stop. Callers hold the job's lock."""
+
+from datetime import datetime, timedelta
+
+from django.utils import timezone
+
+from jobs.audit import Actor, record
+from jobs.models import Attempt, Job, Setback
+from jobs.states import UNRELEASED_STATES, AttemptState, JobState, Outcome, ReplicaState, move, move_all
+from scheduler.actions.ending import end_attempt
+from scheduler.actions.placing import release_room
+from scheduler.models import Preemption, PreemptionCause
+from scheduler.verdict import Verdict, judge
+from scheduler.wakeups import wake_agents
+
+# The rest of a broken gang cannot save, and may be stuck in a collective.
+BROKEN_GANG_GRACE = 10.0
+INTERPRETER_EXIT_SECONDS = 3.0
+_OUTCOMES = {
+    PreemptionCause.SCALE: Outcome.RESIZED,
+    PreemptionCause.SHRINK: Outcome.RESIZED,
+    PreemptionCause.GROW: Outcome.RESIZED,
+    PreemptionCause.TIME_LIMIT: Outcome.TIMED_OUT,
+}
+
+
+def review(job: Job, attempt: Attempt, *, actor: Actor) -> None:
+    """Draws the consequences of what has happened to an attempt's replicas."""
+    replicas = list(attempt.replicas.all())
+    if attempt.state == AttemptState.STOPPING:
+        if not any(replica.is_live for replica in replicas):
+            end_attempt(job, attempt, replicas, actor=actor)
+    elif verdict := judge(job, replicas):
+        stop_attempt(job, attempt, verdict, actor=actor)
+
+
+def interrupt(
+    job: Job,
+    attempt: Attempt,
+    cause: PreemptionCause,
+    reason: str,
+    *,
+    actor: Actor,
+    beneficiary: int | None = None,
+    deadline: datetime | None = None,
+) -> None:
+    """Stops an attempt that did not ask to be stopped, giving it time to save."""
+    if attempt.state == AttemptState.STOPPING:
+        return
+    now = timezone.now()
+    end_of_grace = now + timedelta(seconds=grace_to_save(job))
+    Preemption.objects.create(
+        attempt=attempt,
+        cause=cause,
+        reason=reason,
+        actor=actor.name,
+        beneficiary_id=beneficiary,
+        noticed_at=now,
+        deadline=min(end_of_grace, deadline or end_of_grace),
+    )
+    stop_attempt(job, attempt, Verdict(_OUTCOMES.get(cause, Outcome.PREEMPTED), reason), actor=actor)
+
+
+def stop_attempt(job: Job, attempt: Attempt, verdict: Verdict, *, actor: Actor) -> None:
+    """The first cause stands: stopping an attempt that is already stopping changes nothing."""
+    if attempt.state == AttemptState.STOPPING:
+        return
+    now = timezone.now()
+    grace = grace_to_save(job)
+    if verdict.setback not in (None, Setback.RESTART):
+        grace = min(grace, BROKEN_GANG_GRACE)
+    move(
+        attempt,
+        AttemptState.STOPPING,
+        stop_cause=verdict.outcome,
+        reason=verdict.reason,
+        setback=verdict.setback or "",
+        first_failure=verdict.culprit,
+        grace=grace,
+        stopping_at=now,
+        deadline=None,
+    )
+    move(job, JobState.STOPPING, reason=verdict.reason)
+    replicas = list(attempt.replicas.all())
+    unreleased = [replica for replica in replicas if replica.state in UNRELEASED_STATES]
+    move_all(unreleased, ReplicaState.UNSTARTED, ended_at=now)
+    release_room(unreleased)
+    move_all(
+        [replica for replica in replicas if replica.state == ReplicaState.RUNNING], ReplicaState.STOPPING
+    )
+    record("attempt.stopping", f"Stopping attempt {attempt.number}. {verdict.reason}", actor=actor, job=job)
+    wake_agents(attempt)
+    review(job, attempt, actor=actor)
+
+
+def grace_to_save(job: Job) -> float:
+    """The job's own grace, or twice what it has been seen to need, within its queue's cap."""
+    needed = 2 * job.save_seconds + INTERPRETER_EXIT_SECONDS if job.save_seconds else 0
+    return max(job.spec.termination.grace, min(needed, job.queue.max_grace.total_seconds()))

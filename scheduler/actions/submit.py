@@ -1,0 +1,91 @@
+"""Accepting a job."""
+
+from django.db import IntegrityError, transaction
+
+from jobs.audit import Actor, record
+from jobs.launch import preparation
+from jobs.models import Job, Queue, Role
+from jobs.spec.errors import SpecError
+from jobs.spec.schema import JobSpec
+from jobs.states import Conflict, Goal, JobState
+from jobs.uploads import upload_path
+from muster.units import format_duration
+from scheduler.snapshot import why_it_never_fits
+from scheduler.wakeups import wake_cycle
+
+JUST_QUEUED = "Waiting for the scheduler to look at it."
+
+
+def submit(spec: JobSpec, *, actor: Actor, idempotency_key: str = "") -> Job:
+    if earlier := _submitted_before(spec, actor, idempotency_key):
+        return earlier
+    job, roles = admissible(spec, actor)
+    job.idempotency_key = idempotency_key
+    try:
+        with transaction.atomic():
+            job.save()
+            Role.objects.bulk_create(roles)
+            record("job.submitted", f"Submitted to queue {job.queue}.", actor=actor, job=job)
+            wake_cycle()
+    except IntegrityError:
+        if earlier := _submitted_before(spec, actor, idempotency_key):
+            return earlier
+        raise
+    return job
+
+
+def admissible(spec: JobSpec, actor: Actor) -> tuple[Job, list[Role]]:
+    """The rows for a spec, unsaved, if this user may run it on this cluster."""
+    queue = _queue(spec, actor)
+    job = Job(
+        name=spec.name,
+        owner=actor.user,
+        queue=queue,
+        spec_json=spec.model_dump_json(exclude_none=True),
+        priority=spec.priority,
+        checkpoints=spec.checkpoints,
+        state=JobState.SUSPENDED if spec.suspend else JobState.QUEUED,
+        goal=Goal.SUSPEND if spec.suspend else Goal.RUN,
+        reason="Submitted suspended; resume it to run it." if spec.suspend else JUST_QUEUED,
+    )
+    roles = [_role(job, spec, name) for name in spec.active_roles]
+    if spec.code and not upload_path(spec.code).exists():
+        raise SpecError({"code": "no upload has this digest; upload the code first"})
+    for name in spec.active_roles:
+        preparation(spec, name, folder="trial")
+    if not spec.wait_for_nodes and (why := why_it_never_fits(job, roles)):
+        raise SpecError({"roles": f"{why} To wait for other nodes to join, set `wait_for_nodes: true`."})
+    return job, roles
+
+
+def _queue(spec: JobSpec, actor: Actor) -> Queue:
+    allowed = Queue.objects.all() if actor.user.is_superuser else actor.user.queues.all()
+    queue: Queue | None = allowed.filter(name=spec.queue).first()
+    if queue is None:
+        names = ", ".join(allowed.values_list("name", flat=True)[:20])
+        remedy = f"use one of {names}" if names else "ask an admin to add you to one"
+        raise SpecError({"queue": f"you have no queue named {spec.queue[:64]!r}; {remedy}"})
+    if spec.termination.grace > (cap := queue.max_grace.total_seconds()):
+        raise SpecError({"termination.grace": f"queue {queue} allows at most {format_duration(cap)}"})
+    return queue
+
+
+def _role(job: Job, spec: JobSpec, name: str) -> Role:
+    replicas, resources = spec.roles[name].replicas, spec.roles[name].resources
+    return Role(
+        job=job,
+        name=name,
+        min=replicas.min,
+        max=replicas.max,
+        count=replicas.count,
+        gpu_milli=resources.gpu or 0,
+        cpu_milli=resources.cpu or 0,
+        memory=resources.memory or 0,
+    )
+
+
+def _submitted_before(spec: JobSpec, actor: Actor, key: str) -> Job | None:
+    job = Job.objects.filter(owner=actor.user, idempotency_key=key).first() if key else None
+    if job and job.spec != spec:
+        raise Conflict(f"This Idempotency-Key submitted {job}, whose spec is different; use a new key.")
+    return job

@@ -1,0 +1,100 @@
+"""Everything that happens because time has passed. Each step finds its own work, so none can be missed."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from jobs.audit import SCHEDULER
+from jobs.models import Attempt
+from jobs.states import AttemptState, Goal
+from muster.protocol import HEARTBEAT_SECONDS, LeaveCause
+from muster.units import about_duration, format_duration
+from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.nodes import abandon_replicas, change_state, live_replicas
+from scheduler.actions.stopping import interrupt
+from scheduler.barrier import check_barrier
+from scheduler.listening import Listening, listening
+from scheduler.models import Node, NodeState, PreemptionCause
+
+logger = logging.getLogger(__name__)
+
+
+def enforce_deadlines() -> None:
+    now, heard = timezone.now(), listening()
+    if heard:
+        with _alone("silent nodes"):
+            _mark_silent_nodes(heard)
+    attempts = list(
+        Attempt.objects.filter(ended_at=None).order_by().values_list("pk", "job", "state", "deadline")
+    )
+    if attempts:
+        with _alone("unreachable replicas"):
+            _give_up_on_replicas()
+    for attempt_id, job_id, state, deadline in attempts:
+        with _alone(f"job {job_id}"):
+            if state == AttemptState.STARTING:
+                check_barrier(attempt_id, enforce_deadline=_could_have_registered(heard, deadline))
+            elif state == AttemptState.RUNNING and deadline and deadline <= now:
+                _enforce_time_limit(job_id, attempt_id)
+
+
+def _could_have_registered(heard: Listening | None, deadline: datetime | None) -> bool:
+    """A barrier's time-out waits until agents have had a chance to reach us again."""
+    if heard is None or deadline is None or heard.until < deadline:
+        return False
+    return heard.silent_before(HEARTBEAT_SECONDS) is not None
+
+
+def _mark_silent_nodes(heard: Listening) -> None:
+    unreachable_before = heard.silent_before(settings.MUSTER_UNREACHABLE_AFTER)
+    if unreachable_before is None:
+        return
+    silent = Node.objects.filter(
+        agent__heard_at__lt=unreachable_before, state__in=[NodeState.READY, NodeState.UNREACHABLE]
+    )
+    if not silent.exists():
+        return
+    # A machine that announced its end, and then fell silent, is gone.
+    gone = Q(leave_cause=LeaveCause.PLATFORM)
+    if lost_before := heard.silent_before(settings.MUSTER_LOST_AFTER):
+        gone |= Q(agent__heard_at__lt=lost_before)
+    with transaction.atomic():
+        change_state(silent.filter(gone), NodeState.LOST, "is lost", actor=SCHEDULER)
+        quiet = f"has been silent for {about_duration(settings.MUSTER_UNREACHABLE_AFTER)}"
+        change_state(silent, NodeState.UNREACHABLE, quiet, actor=SCHEDULER)
+
+
+def _give_up_on_replicas() -> None:
+    away = Node.objects.exclude(state=NodeState.READY)
+    if not away.exists():
+        return
+    replicas = live_replicas()
+    lost = Q(state=NodeState.LOST)
+    # A retired node's agent still looks after its last replicas, unless that agent is gone too.
+    if (heard := listening()) and (lost_before := heard.silent_before(settings.MUSTER_LOST_AFTER)):
+        lost |= Q(agent__heard_at__lt=lost_before)
+    abandon_replicas(replicas.filter(placement__node__in=away.filter(lost)), "was lost", actor=SCHEDULER)
+    cancelled = replicas.filter(attempt__job__goal=Goal.CANCEL, placement__node__state=NodeState.UNREACHABLE)
+    abandon_replicas(cancelled, "was unreachable", actor=SCHEDULER)
+
+
+def _enforce_time_limit(job_id: int, attempt_id: int) -> None:
+    with locked_job(job_id) as job:
+        if (attempt := live_attempt(job)) and attempt.pk == attempt_id:
+            reason = f"It reached its time limit of {format_duration(job.spec.time_limit or 0)}."
+            interrupt(job, attempt, PreemptionCause.TIME_LIMIT, reason, actor=SCHEDULER)
+
+
+@contextmanager
+def _alone(what: str) -> Iterator[None]:
+    """One row that raises must not jam the rest."""
+    try:
+        yield
+    except Exception:
+        logger.exception("Could not check the deadlines of %s", what)

@@ -1,0 +1,19 @@
+from scheduler.models.control import Control
+from scheduler.models.history import Blame, Evidence, Preemption, PreemptionCause, Usage
+from scheduler.models.node import Agent, Device, Node, NodeState
+from scheduler.models.placement import DeviceShare, Placement
+
+__all__ = [
+    "Agent",
+    "Blame",
+    "Control",
+    "Device",
+    "DeviceShare",
+    "Evidence",
+    "Node",
+    "NodeState",
+    "Placement",
+    "Preemption",
+    "PreemptionCause",
+    "Usage",
+]

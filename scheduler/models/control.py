@@ -1,0 +1,15 @@
+from django.db import models
+
+
+class Control(models.Model):
+    """The one row through which the control plane's processes coordinate."""
+
+    cycle_holder = models.CharField(max_length=32, blank=True)
+    cycle_leased_until = models.DateTimeField(null=True)
+    cycle_again = models.BooleanField(default=False)
+    # The latest unbroken span in which agents could have been heard.
+    listening_since = models.DateTimeField(null=True)
+    listening_until = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return "control"

@@ -1,0 +1,93 @@
+from django.conf import settings
+from django.db import models
+
+from jobs.models import Attempt, Job, Queue
+from scheduler.models.node import Node
+
+
+class PreemptionCause(models.TextChoices):
+    PREEMPT = "preempt"
+    SUSPEND = "suspend"
+    SCALE = "scale"
+    TIME_LIMIT = "time_limit"
+    DRAIN = "drain"
+    PLATFORM = "platform"
+    SHUTDOWN = "shutdown"
+    NOTICE = "notice"  # one that reached the job directly
+    PRIORITY = "priority"
+    RECLAIM = "reclaim"
+    FAIRNESS = "fairness"
+    SHRINK = "shrink"
+    GROW = "grow"
+
+
+class Preemption(models.Model):
+    """A stop that the job did not ask for, from notice to exit."""
+
+    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="preemptions")
+    cause = models.CharField(max_length=16, choices=PreemptionCause)
+    reason = models.TextField()
+    actor = models.CharField(max_length=200)
+    beneficiary = models.ForeignKey(Job, models.SET_NULL, null=True, related_name="+")
+
+    noticed_at = models.DateTimeField()
+    deadline = models.DateTimeField(null=True)
+    saved_at = models.DateTimeField(null=True)
+    exited_at = models.DateTimeField(null=True)
+
+    saved_step = models.BigIntegerField(null=True)
+    killed = models.BooleanField(default=False, help_text="A replica outlasted the grace.")
+    lost_steps = models.BigIntegerField(null=True, help_text="Unknown for a job that reports no steps.")
+    lost_seconds = models.FloatField(null=True)
+
+    class Meta:
+        ordering = ["-id"]
+
+    def __str__(self) -> str:
+        return f"{self.cause} of {self.attempt}"
+
+
+class Usage(models.Model):
+    """The ledger: what became of the GPU-seconds that one ended attempt held on one node."""
+
+    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="usage")
+    job = models.ForeignKey(Job, models.CASCADE, related_name="usage")
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
+    queue = models.ForeignKey(Queue, models.PROTECT, related_name="+")
+    node = models.CharField(max_length=128)
+    ended_at = models.DateTimeField(db_index=True)
+
+    startup = models.FloatField(default=0)
+    training = models.FloatField(default=0)
+    saving = models.FloatField(default=0)
+    redone = models.FloatField(default=0)
+    hung = models.FloatField(default=0)
+    unknown = models.FloatField(default=0)
+
+    class Meta:
+        verbose_name_plural = "usage"
+
+    def __str__(self) -> str:
+        return f"{self.attempt} on {self.node}"
+
+
+class Evidence(models.TextChoices):
+    SUSPECTED = "suspected"  # most failures are the job's own
+    COMPARED = "compared"  # the job then did well on other nodes
+    SYMPTOM = "symptom"  # the fault is of a kind that machines cause
+
+
+class Blame(models.Model):
+    """A job's first failure was on this node."""
+
+    node = models.ForeignKey(Node, models.CASCADE, related_name="blames")
+    job = models.ForeignKey(Job, models.CASCADE, related_name="blames")
+    reason = models.TextField()
+    evidence = models.CharField(max_length=16, choices=Evidence)
+    at = models.DateTimeField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["node", "job"], name="one_blame_per_job")]
+
+    def __str__(self) -> str:
+        return f"{self.job}: {self.reason}"

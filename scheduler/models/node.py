@@ -1,0 +1,119 @@
+from django.db import models
+from django.utils import timezone
+
+from muster.protocol import LeaveCause
+from scheduler.core import WHOLE_GPU, Demand
+
+
+class Agent(models.Model):
+    """One installation of an agent. A token may serve many."""
+
+    key = models.CharField(max_length=32, unique=True)
+    token_name = models.CharField(
+        max_length=100, help_text="A new token of the same name takes over its nodes."
+    )
+    version = models.CharField(max_length=255, blank=True)
+    heard_at = models.DateTimeField(default=timezone.now, db_index=True)
+    run = models.CharField(max_length=32, blank=True)
+    sequence = models.BigIntegerField(default=0)
+    inventory_digest = models.CharField(max_length=64, blank=True)
+
+    def __str__(self) -> str:
+        return f"agent {self.token_name}/{self.key[:6]}"
+
+
+class NodeState(models.TextChoices):
+    READY = "ready"
+    UNREACHABLE = "unreachable"
+    LOST = "lost"
+    RETIRED = "retired"  # its agent no longer offers it, or an admin removed it
+
+
+class NodeQuerySet(models.QuerySet["Node"]):
+    def known(self) -> "NodeQuerySet":
+        return self.exclude(state=NodeState.RETIRED)
+
+
+class Node(models.Model):
+    name = models.CharField(max_length=128, unique=True)
+    agent = models.ForeignKey(Agent, models.PROTECT, related_name="nodes")
+    address = models.CharField(max_length=255)
+    pool = models.CharField(max_length=128)
+    store = models.CharField(max_length=32)
+    store_path = models.TextField()
+    capabilities = models.JSONField(default=list)
+    cpu_milli = models.BigIntegerField()
+    memory = models.BigIntegerField()
+
+    state = models.CharField(max_length=16, choices=NodeState, default=NodeState.READY, db_index=True)
+    drain_reason = models.TextField(blank=True)
+    quarantine_evidence = models.TextField(blank=True)
+    leave_cause = models.CharField(
+        max_length=16, choices=[(c.value, c.value) for c in LeaveCause], blank=True
+    )
+    leave_detail = models.TextField(blank=True)
+
+    objects = NodeQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def closed(self) -> str:
+        """Why nothing new may be placed here, in a word; empty when it may."""
+        if self.state != NodeState.READY:
+            return self.state
+        if self.quarantine_evidence:
+            return "quarantined"
+        if self.drain_reason:
+            return "draining"
+        return "leaving" if self.leave_cause else ""
+
+    @property
+    def status(self) -> str:
+        return self.closed or self.state
+
+    @property
+    def reason(self) -> str:
+        return self.quarantine_evidence or self.drain_reason or self.leave_detail
+
+    # These two, and Device's like them, are for rows from `nodes_with_occupancy`.
+
+    @property
+    def capacity(self) -> Demand:
+        return Demand(WHOLE_GPU * len(self.devices.all()), self.cpu_milli, self.memory)
+
+    @property
+    def allocated(self) -> Demand:
+        held = [placement for placement in self.placements.all() if placement.held]
+        return Demand(
+            sum(p.gpu_milli for p in held), sum(p.cpu_milli for p in held), sum(p.memory for p in held)
+        )
+
+
+class Device(models.Model):
+    node = models.ForeignKey(Node, models.CASCADE, related_name="devices")
+    uuid = models.CharField(max_length=255, db_index=True)
+    index = models.PositiveIntegerField()
+    model = models.CharField(max_length=255)
+    memory = models.BigIntegerField()
+    simulated = models.BooleanField(default=False)
+    present = models.BooleanField(default=True, help_text="Its agent still finds it.")
+
+    class Meta:
+        ordering = ["node_id", "index"]
+        constraints = [models.UniqueConstraint(fields=["node", "uuid"], name="device_listed_once")]
+
+    def __str__(self) -> str:
+        return self.uuid
+
+    @property
+    def allocated_milli(self) -> int:
+        return sum(share.milli for share in self.shares.all() if share.held)
+
+    @property
+    def holder_ids(self) -> list[int]:
+        return sorted({vars(share)["job_id"] for share in self.shares.all() if share.held})

@@ -1,0 +1,64 @@
+"""What the server wants of an agent, derived afresh from the database on every poll."""
+
+import hashlib
+from itertools import groupby
+
+from django.db.models import QuerySet
+
+from jobs.launch import launch, preparation
+from jobs.models import Attempt, Job, Replica
+from jobs.states import LIVE_REPLICA_STATES, UNRELEASED_STATES, Outcome, ReplicaState
+from muster.protocol import Desired, Order, Stop, Watch
+from scheduler.models import Agent, Placement
+
+
+def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
+    """None if the agent already has it, which costs one query to find out."""
+    mine = _live_replicas(agent)
+    # Orders follow from these columns and from what never changes. Pending and registered are one order.
+    rows = list(mine.order_by("attempt", "pk").values_list("pk", "key", "state", "attempt__grace"))
+    shape = [(key, "" if state in UNRELEASED_STATES else state, grace) for _, key, state, grace in rows]
+    digest = hashlib.sha256(repr(shape).encode()).hexdigest()[:32]
+    if digest == known_digest:
+        return None
+    replicas = list(mine.filter(pk__in=[pk for pk, *_ in rows]).order_by("attempt", "pk"))
+    attempts = Attempt.objects.select_related("job__queue").in_bulk(
+        {replica.attempt_id for replica in replicas}
+    )
+    orders = []
+    for attempt_id, group in groupby(replicas, key=lambda replica: replica.attempt_id):
+        orders += _orders(attempts[attempt_id], list(group))
+    return Desired(digest=digest, orders=orders)
+
+
+def may_download(agent: Agent, digest: str) -> bool:
+    jobs = Job.objects.filter(pk__in=_live_replicas(agent).values("attempt__job"))
+    return any(job.spec.code == digest for job in jobs)
+
+
+def _live_replicas(agent: Agent) -> QuerySet[Replica]:
+    held = Placement.objects.filter(held=True, node__in=agent.nodes.all())
+    return Replica.objects.filter(pk__in=held.values("replica"), state__in=LIVE_REPLICA_STATES)
+
+
+def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
+    job, gang = attempt.job, attempt.gang
+    spec = job.spec
+    stop = Stop(
+        signal=spec.termination.signal,
+        grace=spec.termination.grace if attempt.grace is None else attempt.grace,
+        dump_stacks=attempt.stop_cause == Outcome.HUNG,
+    )
+    return [
+        Order(
+            key=replica.key,
+            title=f"{replica} of {attempt}",
+            node=replica.node_name,
+            termination=Stop(signal=stop.signal, grace=spec.termination.grace),
+            preparation=preparation(spec, replica.role, job.folder),
+            watch=Watch(hang_timeout=spec.hang_timeout, silence_timeout=spec.silence_timeout),
+            launch=launch(gang, replica.member) if gang and replica.state == ReplicaState.RUNNING else None,
+            stop=stop if replica.state == ReplicaState.STOPPING else None,
+        )
+        for replica in replicas
+    ]

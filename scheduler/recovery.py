@@ -1,0 +1,76 @@
+"""Where a job goes when its attempt has ended: to a final state, or back in line after a back-off."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from jobs.models import Attempt, Job, Setback
+from jobs.states import Goal, JobState, Outcome
+from muster.units import about_duration, counted
+
+MAX_BACKOFF_SECONDS = 300
+# How many of each kind a job may suffer without getting any further. Failures are bounded by `retries`.
+BOUNDS = {
+    Setback.START: (3, "failed to start"),
+    Setback.HANG: (3, "hung"),
+    Setback.RESTART: (10, "asked for a restart"),
+    Setback.NODE: (10, "lost a node"),
+}
+_FINAL = {
+    Outcome.SUCCEEDED: JobState.SUCCEEDED,
+    Outcome.CANCELLED: JobState.CANCELLED,
+    Outcome.TIMED_OUT: JobState.FAILED,
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    state: JobState
+    reason: str
+    fields: dict[str, Any]
+
+
+def next_step(job: Job, attempt: Attempt, now: datetime) -> Step:
+    if final := _FINAL.get(Outcome(attempt.outcome or "")):
+        return Step(final, attempt.reason, {"ended_at": now})
+    streak = _setbacks_since_progress(job) if attempt.setback else []
+    if giving_up := _giving_up(job, attempt, streak):
+        reason, exit_code = giving_up
+        return Step(JobState.FAILED, reason, {"ended_at": now, "exit_code": exit_code})
+    if job.goal == Goal.SUSPEND:
+        return Step(JobState.SUSPENDED, job.reason, {})
+    # The first interruption is bad luck; a failure, or a run of them, is a reason to slow down.
+    doublings = len(streak) - (1 if attempt.setback in (Setback.FAILURE, Setback.START) else 2)
+    if doublings < 0:
+        return Step(JobState.QUEUED, f"Back in line. {attempt.reason}", {"queued_at": now})
+    delay = min(2 ** min(doublings, 16), MAX_BACKOFF_SECONDS)
+    retry = f" (retry {job.failures} of {job.spec.retries})" if attempt.setback == Setback.FAILURE else ""
+    reason = f"Backing off for {about_duration(delay)}{retry}. {attempt.reason}"
+    return Step(JobState.QUEUED, reason, {"queued_at": now, "not_before": now + timedelta(seconds=delay)})
+
+
+def _setbacks_since_progress(job: Job) -> list[Attempt]:
+    """Oldest first, starting with the last attempt that progressed if it ended in one."""
+    latest = job.attempts.filter(progressed=True).values_list("number", flat=True).last() or 0
+    return list(job.attempts.filter(number__gte=latest).exclude(setback="").select_related("first_failure"))
+
+
+def _giving_up(job: Job, attempt: Attempt, streak: list[Attempt]) -> tuple[str, int | None] | None:
+    alike = [earlier for earlier in streak if earlier.setback == attempt.setback]
+    if attempt.setback == Setback.FAILURE:
+        if job.failures <= job.spec.retries:
+            return None
+        # Later failures are often echoes of the first, unless the job got further in between.
+        first = alike[0]
+        reason = first.reason
+        if job.failures > 1:
+            reason = f"Failed {counted(job.failures, 'time')}. Attempt {first.number}: {reason}"
+        return reason, first.first_failure.exit_code if first.first_failure else None
+    culprit = attempt.first_failure
+    if attempt.setback == Setback.START and culprit and culprit.refusal and culprit.refusal.code:
+        return attempt.reason, culprit.refusal.code
+    if attempt.setback:
+        bound, what = BOUNDS[Setback(attempt.setback)]
+        if sum(not earlier.progressed for earlier in alike) >= bound:
+            return f"It {what} {bound} times without getting further. {attempt.reason}", None
+    return None

@@ -1,0 +1,140 @@
+"""What the server does with what an agent sends."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from jobs.audit import Actor, record
+from jobs.logs import Log
+from jobs.models import Replica
+from jobs.states import ReplicaState
+from muster.protocol import (
+    LeaveCause,
+    Leaving,
+    LogBatch,
+    LogReceipt,
+    Observation,
+    Report,
+    Stage,
+    Store,
+    Stores,
+)
+from scheduler.actions.inventory import NotYours, sync_inventory
+from scheduler.actions.nodes import change_state, evacuate
+from scheduler.actions.placing import release_room
+from scheduler.actions.replicas import Clock, observe
+from scheduler.models import Agent, Node, NodeState, PreemptionCause
+from scheduler.wakeups import wake_cycle
+
+logger = logging.getLogger(__name__)
+
+
+def receive_report(key: str, token_name: str, report: Report) -> None:
+    received = timezone.now()
+
+    def clock(instant: float) -> datetime:
+        return received - timedelta(seconds=min(max(report.now - instant, -1e9), 1e9))
+
+    with transaction.atomic():
+        agent, _ = Agent.objects.select_for_update(no_key=True).get_or_create(
+            key=key, defaults={"token_name": token_name}
+        )
+        if agent.token_name != token_name:
+            raise NotYours(
+                f"This agent joined with the token {agent.token_name}; use that, or a new --state."
+            )
+        if agent.run == report.run and report.sequence <= agent.sequence:
+            return
+        actor = Actor(f"agent {token_name}")
+        _hear(agent, report, actor)
+    if report.leaving:
+        _evacuate(agent, report.leaving, clock, actor)
+    _reconcile_replicas(agent, report, clock, actor)
+
+
+def receive_logs(agent: Agent | None, batch: LogBatch) -> LogReceipt:
+    """An agent that is new here may bring logs meant for some other server. They are declined."""
+    own = Replica.objects.filter(
+        key__in=[chunk.key for chunk in batch.chunks], placement__node__agent=agent.pk if agent else 0
+    )
+    logs = {
+        replica.key: Log(replica) for replica in own.select_related("attempt").defer("attempt__cluster_spec")
+    }
+    return LogReceipt(
+        sizes={
+            chunk.key: logs[chunk.key].write(chunk.offset, chunk.data) if chunk.key in logs else None
+            for chunk in batch.chunks
+        }
+    )
+
+
+def known_stores(pool: str) -> Stores:
+    """So that a host can find, without being told, the store that its pool already shares."""
+    pairs = Node.objects.known().filter(pool=pool).order_by("pk").values_list("store", "store_path")
+    return Stores(stores=[Store(id=store, path=path) for store, path in dict.fromkeys(pairs)])
+
+
+def _hear(agent: Agent, report: Report, actor: Actor) -> None:
+    digest = hashlib.sha256(report.inventory.model_dump_json().encode()).hexdigest()
+    if digest != agent.inventory_digest:
+        sync_inventory(agent, report.inventory, actor=actor)
+    agent.heard_at, agent.run, agent.sequence = timezone.now(), report.run, report.sequence
+    agent.version, agent.inventory_digest = report.version, digest
+    agent.save()
+
+    offered = {node.name for node in report.inventory.nodes}
+    cause, detail = (report.leaving.cause.value, report.leaving.detail) if report.leaving else ("", "")
+    for node in agent.nodes.all():
+        row = Node.objects.filter(pk=node.pk)
+        if node.name in offered and node.state != NodeState.READY:
+            change_state(row, NodeState.READY, "is back", actor=actor)
+        if node.leave_cause != cause:
+            row.update(leave_cause=cause, leave_detail=detail)
+            message = f"{node} is leaving: {detail}." if cause else f"{node} is no longer leaving."
+            record("node.leaving" if cause else "node.staying", message, actor=actor, node=node.name)
+            wake_cycle()
+
+
+def _evacuate(agent: Agent, leaving: Leaving, clock: Clock, actor: Actor) -> None:
+    evacuate(
+        list(agent.nodes.all()),
+        PreemptionCause(leaving.cause.value),
+        f"Its node is leaving: {leaving.detail}.",
+        actor=actor,
+        everything=leaving.cause == LeaveCause.PLATFORM,
+        deadline=None if leaving.deadline is None else clock(leaving.deadline),
+    )
+
+
+def _reconcile_replicas(agent: Agent, report: Report, clock: Clock, actor: Actor) -> None:
+    observed = {observation.key: observation for observation in report.replicas}
+    changes: defaultdict[int, dict[str, Observation]] = defaultdict(dict)
+    gone = []
+    held = Replica.objects.filter(placement__held=True, placement__node__in=agent.nodes.all())
+    for replica in held.select_related("attempt").defer("attempt__cluster_spec"):
+        seen = observed.get(replica.key)
+        if not replica.is_live:
+            if seen is None or seen.stage.is_over:
+                gone.append(replica)
+        elif seen is None:
+            # Only a pending replica can be news to its agent.
+            if replica.state != ReplicaState.PENDING:
+                changes[replica.attempt.job_id][replica.key] = Observation(
+                    key=replica.key, stage=Stage.VANISHED
+                )
+        elif seen.stage != Stage.PREPARING and seen != replica.observation:
+            changes[replica.attempt.job_id][replica.key] = seen
+    for job_id, observations in changes.items():
+        try:
+            observe(job_id, observations, clock, actor=actor)
+        except Exception:  # one bad job must not silence the agent; its next report tries again
+            logger.exception("Could not record what happened to job %s", job_id)
+    if gone:
+        with transaction.atomic():
+            release_room(gone)
+            for node in sorted({replica.node_name for replica in gone}):
+                record("node.cleared", f"The stale replicas on {node} are gone.", actor=actor, node=node)

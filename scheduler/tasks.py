@@ -1,0 +1,26 @@
+"""The scheduling loop. Tasks carry only ids, last moments, and are safe to lose or to repeat."""
+
+from celery import shared_task
+
+from scheduler.barrier import check_barrier
+from scheduler.cycle import run_cycle
+from scheduler.deadlines import enforce_deadlines
+from scheduler.wakeups import mark_awake
+
+
+@shared_task(name="scheduler.cycle")
+def cycle() -> None:
+    mark_awake("scheduler.cycle")
+    run_cycle()
+
+
+@shared_task(name="scheduler.barrier")
+def barrier(attempt_id: int) -> None:
+    mark_awake("scheduler.barrier", attempt_id)
+    check_barrier(attempt_id)
+
+
+@shared_task(name="scheduler.tick")
+def tick() -> None:
+    enforce_deadlines()
+    run_cycle()

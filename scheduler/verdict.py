@@ -1,0 +1,150 @@
+"""Why an attempt ends. Outcomes follow from causes: exit codes matter only when nobody asked for the stop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.utils import timezone
+
+from jobs.models import Attempt, Job, Replica, Setback
+from jobs.states import Goal, Outcome, ReplicaState
+from muster.protocol import Progress
+from muster.units import about_duration, listed
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reason: str
+    setback: Setback | None = None
+    culprit: Replica | None = None
+
+
+def judge(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
+    """The reason to stop that the replicas themselves give, if there is one."""
+    return (
+        _completion(job, replicas)
+        or _loss(replicas)
+        or _refusal(replicas)
+        or _exit(job, replicas)
+        or _hang(replicas)
+    )
+
+
+def conclude(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> Verdict:
+    """The last word, once every replica has ended and so every node has been heard from or lost."""
+    cause = Outcome(attempt.stop_cause)
+    setback = Setback(attempt.setback) if attempt.setback else None
+    as_stopped = Verdict(cause, attempt.reason, setback, attempt.first_failure)
+    if cause == Outcome.SUCCEEDED:
+        return as_stopped
+    if job.goal == Goal.CANCEL:
+        return Verdict(Outcome.CANCELLED, job.reason)
+    if completed := _completion(job, replicas):
+        return completed
+    if setback and (lost := _loss(replicas)):
+        return lost  # the survivors of a dead node fail long before anyone knows that it died
+    if setback in (Setback.FAILURE, Setback.RESTART):
+        return _exit(job, replicas) or as_stopped  # an earlier exit may have been reported later
+    return as_stopped
+
+
+def describe_exit(replica: Replica) -> str:
+    how = f"was killed by {replica.signal}" if replica.signal else f"exited with code {replica.exit_code}"
+    text = f"{replica.whereabouts} {how}{', out of memory' if replica.out_of_memory else ''}"
+    progress = _progress(replica)
+    last_words = progress.error if progress.error_is_own else replica.last_lines.rpartition("\n")[2]
+    last_words = (last_words or "").rpartition("\r")[2].strip()
+    if not any(map(str.isalnum, last_words)):
+        return f"{text}."
+    return f"{text}: {last_words[:200]}"
+
+
+def _progress(replica: Replica) -> Progress:
+    return replica.progress or Progress()
+
+
+def _was_noticed(replica: Replica) -> bool:
+    observation = replica.observation
+    return bool(replica.noticed_at or (observation and observation.exit and observation.exit.evicted))
+
+
+def _completed(replica: Replica) -> bool:
+    """Exit 0 after a notice may mean "saved", so it counts only if the runtime saw training finish."""
+    interrupted = replica.signalled or _was_noticed(replica)
+    return replica.exit_code == 0 and (not interrupted or _progress(replica).finished)
+
+
+def _completion(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
+    deciders = [
+        replica for replica in replicas if job.framework.decides(job.spec, replica.role, replica.index)
+    ]
+    if not all(map(_completed, deciders)):
+        return None
+    who = "Every replica" if len(deciders) == len(replicas) else listed(deciders)
+    return Verdict(Outcome.SUCCEEDED, f"{who} finished.")
+
+
+def _loss(replicas: Sequence[Replica]) -> Verdict | None:
+    for replica in replicas:
+        if replica.state == ReplicaState.LOST:
+            return Verdict(Outcome.NODE_LOST, f"{replica} was lost: {replica.error}.", Setback.NODE, replica)
+    return None
+
+
+def _refusal(replicas: Sequence[Replica]) -> Verdict | None:
+    for replica in replicas:
+        if replica.state == ReplicaState.UNSTARTED and replica.refusal:
+            reason = f"{replica.whereabouts} could not start: {replica.error}."
+            return Verdict(Outcome.START_FAILED, reason, Setback.START, replica)
+    return None
+
+
+def _exit(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
+    unasked = [
+        replica
+        for replica in replicas
+        if replica.state == ReplicaState.EXITED
+        and not _completed(replica)
+        and (not replica.signalled or _progress(replica).error_is_own)
+    ]
+    if not unasked:
+        return None
+    first = min(unasked, key=_order_of_blame)
+    restart_code = job.spec.termination.restart_code
+    if _was_noticed(first) and not first.signalled:
+        reason = (
+            f"{first.whereabouts} stopped on a notice ({_progress(first).notice or 'its host signalled it'})."
+        )
+    elif first.exit_code == restart_code or job.framework.hides_restart_code(first.last_lines, restart_code):
+        reason = f"{first.whereabouts} asked for a restart with code {restart_code}."
+    else:
+        return Verdict(Outcome.FAILED, describe_exit(first), Setback.FAILURE, first)
+    return Verdict(Outcome.PREEMPTED, reason, Setback.RESTART)
+
+
+def _order_of_blame(replica: Replica) -> tuple[Any, ...]:
+    """A rank that raised comes before those that it brought down, even if they were quicker to exit."""
+    progress = _progress(replica)
+    return not progress.error_is_own, bool(progress.error), replica.ended_at, replica.rank
+
+
+def _hang(replicas: Sequence[Replica]) -> Verdict | None:
+    running = [(replica, replica.observation) for replica in replicas if replica.is_live]
+    stalled = [replica for replica, seen in running if seen and seen.stalled_since is not None]
+    if stalled:
+        slowest = min(stalled, key=lambda replica: _progress(replica).step)
+        reason = (
+            f"No step for {_idle_time(stalled)}; {slowest.whereabouts} is at step {_progress(slowest).step}."
+        )
+        return Verdict(Outcome.HUNG, reason, Setback.HANG)
+    # Often only one rank prints, so silence counts when it is everyone's.
+    if running and all(seen and seen.silent_since is not None for _, seen in running):
+        reason = f"No output from any replica for {_idle_time([replica for replica, _ in running])}."
+        return Verdict(Outcome.HUNG, reason, Setback.HANG)
+    return None
+
+
+def _idle_time(replicas: Sequence[Replica]) -> str:
+    now = timezone.now()
+    return about_duration((now - max(replica.active_at or now for replica in replicas)).total_seconds())

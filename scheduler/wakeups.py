@@ -1,0 +1,55 @@
+"""Messages that say "look again", sent after the commit. The tick makes up for any that is lost."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from celery import current_app
+from django.core.cache import cache
+from django.db import transaction
+
+from jobs.models import Attempt
+from scheduler.doorbell import doorbell
+from scheduler.models import Placement
+
+MERGE_SECONDS = 2
+logger = logging.getLogger(__name__)
+
+
+def wake_cycle() -> None:
+    _after_commit(lambda: _send_once("scheduler.cycle"))
+
+
+def wake_barrier(attempt: Attempt) -> None:
+    _after_commit(lambda: _send_once("scheduler.barrier", attempt.pk))
+
+
+def wake_agents(attempt: Attempt) -> None:
+    placements = Placement.objects.filter(replica__attempt=attempt)
+    if agents := set(placements.values_list("node__agent_id", flat=True)):
+        _after_commit(lambda: doorbell.ring(agents))
+
+
+def mark_awake(task: str, *args: int) -> None:
+    """A task calls this before it looks, so that a change it is too early to see sends a new message."""
+    with suppress(Exception):  # the mark expires by itself
+        cache.delete(_mark(task, args))
+
+
+def _send_once(task: str, *args: int) -> None:
+    if cache.add(_mark(task, args), True, MERGE_SECONDS):
+        current_app.send_task(task, args, retry=False, ignore_result=True)
+
+
+def _mark(task: str, args: tuple[int, ...]) -> str:
+    return ":".join(["woken", task, *map(str, args)])
+
+
+def _after_commit(send: Callable[[], None]) -> None:
+    def send_or_log() -> None:
+        try:
+            send()
+        except Exception as error:  # the change is committed, so its caller must not see a failure
+            logger.warning("A wake-up was lost: %s", error)
+
+    transaction.on_commit(send_or_log)

@@ -1,0 +1,203 @@
+"""The control plane on its database, with agents that say exactly what a test tells them to."""
+
+import secrets
+import time
+from datetime import timedelta
+
+from django.db.models import F
+from django.utils import timezone
+
+from controlplane.accounts.models import User
+from jobs.audit import Actor
+from jobs.models import Job, Queue
+from jobs.spec.parsing import parse_spec
+from muster import protocol
+from muster.protocol import Stage
+from scheduler.actions.submit import submit
+from scheduler.core import check_invariants
+from scheduler.cycle import run_cycle
+from scheduler.deadlines import enforce_deadlines
+from scheduler.models import Agent, Control, Node
+from scheduler.orders import desired_unless
+from scheduler.reports import receive_logs, receive_report
+from scheduler.snapshot import take_snapshot
+from tests.support.cluster import job_spec
+
+STORE = protocol.Store(id="5" * 32, path="/shared")
+
+
+class ScriptedAgent:
+    """Serves one node. `obey` does what a real agent would; the rest make things happen to replicas."""
+
+    def __init__(self, name, gpus, token="hosts", pool="default", store=STORE, cpus=8, **node):
+        self.name, self.token, self.key, self.run = name, token, secrets.token_hex(16), secrets.token_hex(16)
+        devices = [
+            protocol.DeviceInfo(uuid=f"GPU-{name}-{i}", model="H100", memory=80 << 30) for i in range(gpus)
+        ]
+        info = protocol.NodeInfo(
+            name=name, address=f"{name}.test", cpu_milli=cpus * 1000, memory=64 << 30, devices=devices, **node
+        )
+        self.inventory = protocol.Inventory(pool=pool, store=store, nodes=[info])
+        self.replicas, self.leaving, self.sequence, self.port = {}, None, 0, 7000
+        self.responsive = True
+
+    @property
+    def node(self):
+        return Node.objects.get(name=self.name)
+
+    @property
+    def row(self):
+        return Agent.objects.get(key=self.key)
+
+    def orders(self):
+        return {order.key: order for order in desired_unless(self.row, "").orders}
+
+    def report(self):
+        self.sequence += 1
+        report = protocol.Report(
+            run=self.run,
+            sequence=self.sequence,
+            now=time.monotonic(),
+            version="test",
+            inventory=self.inventory,
+            replicas=list(self.replicas.values()),
+            leaving=self.leaving,
+        )
+        receive_report(self.key, self.token, report)
+
+    def obey(self):
+        """Registers, starts and forgets replicas as ordered. Stopping is left to the test."""
+        orders = self.orders()
+        self.replicas = {key: seen for key, seen in self.replicas.items() if key in orders}
+        for key, order in orders.items():
+            if key not in self.replicas:
+                self.port += 2
+                registration = protocol.Registration(
+                    address=f"{self.name}.test",
+                    port=self.port,
+                    side_port=self.port + 1,
+                    checkpoint_dir=f"/shared/{order.preparation.folder}/checkpoints",
+                    output_dir=f"/shared/{order.preparation.folder}/output",
+                )
+                self.replicas[key] = protocol.Observation(
+                    key=key, stage=Stage.HELD, registration=registration
+                )
+            elif order.launch and self.replicas[key].stage == Stage.HELD:
+                self.change(key, stage=Stage.RUNNING, started_at=time.monotonic())
+        self.report()
+
+    def change(self, key, **fields):
+        self.replicas[key] = self.replicas[key].model_copy(update=fields)
+
+
+class World:
+    def __init__(self):
+        Control.objects.get_or_create(pk=1)
+        self.queue, _ = Queue.objects.get_or_create(name="default")
+        self.admin = User.objects.create_superuser("admin")
+        self.actor = Actor.of(self.admin)
+        self.agents = {}
+
+    def member(self, name, queue=None):
+        user = User.objects.create_user(name)
+        (queue or self.queue).members.add(user)
+        return user
+
+    def add_nodes(self, *names, gpus=2, **options):
+        for name in names:
+            self.agents[name] = ScriptedAgent(name, gpus, **options)
+            self.agents[name].report()
+        return self
+
+    def submit(self, spec=None, owner=None, **options):
+        spec = parse_spec(spec or job_spec(options.pop("command", ["train"]), **options))
+        return submit(spec, actor=Actor.of(owner or self.admin))
+
+    def start(self, spec=None, **options):
+        job = self.submit(spec, **options)
+        self.settle()
+        return self.reload(job)
+
+    def tick(self):
+        enforce_deadlines()
+        run_cycle()
+
+    def settle(self):
+        """Runs the loop and the responsive agents until whatever can start has started."""
+        for _ in range(3):
+            self.tick()
+            for agent in self.agents.values():
+                if agent.responsive:
+                    agent.obey()
+
+    def check_invariants(self):
+        check_invariants(take_snapshot(timezone.now())[0])
+
+    def reload(self, job):
+        return Job.objects.get(pk=job.pk)
+
+    def replicas(self, job):
+        return list(job.attempts.last().replicas.all())
+
+    def outcomes(self, job):
+        return list(job.attempts.values_list("outcome", flat=True))
+
+    def order(self, replica):
+        return self.agents[replica.node_name].orders().get(replica.key)
+
+    def tell(self, replica, **fields):
+        agent = self.agents[replica.node_name]
+        agent.change(replica.key, **fields)
+        agent.report()
+
+    def progress(self, replica, **fields):
+        self.tell(replica, progress=protocol.Progress(**{"phase": "training", **fields}))
+
+    def write_log(self, replica, text, offset=0):
+        chunk = protocol.LogChunk(key=replica.key, offset=offset, data=text.encode())
+        return receive_logs(self.agents[replica.node_name].row, protocol.LogBatch(chunks=[chunk]))
+
+    def exit(self, replica, code=0, ago=0, **fields):
+        self.tell(
+            replica, stage=Stage.EXITED, exit=protocol.Exit(code=code, at=time.monotonic() - ago, **fields)
+        )
+
+    def finish_stop(self, job, code=143, **fields):
+        """Every replica that has been told to stop, and can hear, does."""
+        for replica in self.replicas(job):
+            if replica.state == "stopping" and self.agents[replica.node_name].responsive:
+                self.exit(replica, code, signalled=True, **fields)
+        return self.reload(job)
+
+    def crash(self, job, code=1, rank=0):
+        self.exit(self.replicas(job)[rank], code)
+        return self.finish_stop(job)
+
+    def skip_backoff(self):
+        Job.objects.update(not_before=None)
+        self.settle()
+
+    def age(self, job, seconds):
+        """Moves the job's past, and its deadlines, back in time."""
+        back = timedelta(seconds=seconds)
+        attempt = job.attempts.last()
+        for rows, columns in (
+            (Job.objects.filter(pk=job.pk), ("submitted_at", "queued_at", "started_at")),
+            (job.attempts.all(), ("created_at", "released_at", "stopping_at", "deadline")),
+            (attempt and attempt.replicas.all(), ("created_at", "started_at")),
+        ):
+            if rows is not None:
+                rows.update(**{column: F(column) - back for column in columns})
+
+    def listen(self, seconds=3600):
+        """The server has been able to hear agents for this long."""
+        now = timezone.now()
+        Control.objects.update(listening_since=now - timedelta(seconds=seconds), listening_until=now)
+
+    def silence(self, name, seconds):
+        self.agents[name].responsive = False
+        Agent.objects.filter(key=self.agents[name].key).update(
+            heard_at=timezone.now() - timedelta(seconds=seconds)
+        )
+        self.listen()
+        self.tick()
