@@ -4,12 +4,13 @@
     step-000000120-5f3a9c1e.json      its marker; without one the folder is nothing
     .writer-5f3a9c1e-attempt-3-job-7/ the lease of the attempt that may write
 
-A commit renames a marker out of the lease, and a removal renames into it. A new attempt takes the
-old lease away, so both fail for a superseded attempt, with no gap between a check and the act.
+A commit renames a marker out of the lease, and a removal renames into it. A new attempt removes the
+old lease, so both fail for a superseded attempt, with no gap between a check and the act.
 """
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
 import os
@@ -113,6 +114,16 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _delete(paths: list[Path]) -> None:
+    """Whatever is left behind goes when the next attempt removes the lease."""
+    for path in paths:
+        with suppress(OSError):
+            if _is_folder(path):
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
+
+
 class CheckpointWriter:
     """One attempt's right to commit checkpoints and to remove old ones."""
 
@@ -137,7 +148,8 @@ class CheckpointWriter:
             if self._job and name["job"] == self._job and int(name["attempt"]) > self._attempt:
                 shutil.rmtree(self._lease, ignore_errors=True)
                 raise SupersededError(f"attempt {self._attempt} has been superseded by the holder of {path}")
-        self._discard([path for path, _ in rivals])
+        for path, _ in rivals:
+            self._revoke(path)
         checkpoint = latest_checkpoint(self._root)
         _sync(self._root)
         return checkpoint
@@ -145,13 +157,9 @@ class CheckpointWriter:
     def begin(self, step: int) -> Path:
         """Makes the folder that the ranks save into, after clearing away saves that were cut short."""
         self._check_lease()
-        self._discard(
-            [
-                path
-                for path in self._root.iterdir()
-                if FOLDER_NAME.fullmatch(path.name) and not path.with_suffix(".json").exists()
-            ]
-        )
+        names = {path.name for path in self._root.iterdir()}
+        unmarked = [name for name in names if FOLDER_NAME.fullmatch(name) and f"{name}.json" not in names]
+        self._discard([self._root / name for name in unmarked])
         directory = self._directory(step)
         directory.mkdir()
         return directory
@@ -191,17 +199,31 @@ class CheckpointWriter:
     def _directory(self, step: int) -> Path:
         return self._root / f"step-{step:09d}-{self._id}"
 
+    def _revoke(self, lease: Path) -> None:
+        """Moving a lease is not enough: a rename that has looked it up already would still succeed.
+
+        An NFS client may remember that lookup for a minute. Only a removed folder refuses everyone.
+        """
+        seized = self._seize(lease)
+        while seized:
+            self._discard(list(seized.iterdir()))
+            try:
+                seized.rmdir()
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+
     def _discard(self, paths: list[Path]) -> None:
-        if not paths:
-            return
-        trash = self._lease / f"trash-{secrets.token_hex(4)}"
-        with self._fenced():
-            trash.mkdir()
-        for path in paths:
-            with suppress(FileNotFoundError), self._fenced():
-                path.rename(trash / path.name)
-        # Deleting gigabytes can be slow, so training does not wait for it. The interpreter does.
-        threading.Thread(target=shutil.rmtree, args=(trash, True), name="muster-prune", daemon=False).start()
+        if trash := [seized for path in paths if (seized := self._seize(path))]:
+            # Deleting gigabytes can be slow, so training does not wait for it. The interpreter does.
+            threading.Thread(target=_delete, args=(trash,), name="muster-prune", daemon=False).start()
+
+    def _seize(self, path: Path) -> Path | None:
+        """Moves `path` into the lease, unless it has gone already."""
+        with suppress(FileNotFoundError), self._fenced():
+            return path.rename(self._lease / f"trash-{secrets.token_hex(8)}")
+        return None
 
     @contextmanager
     def _fenced(self) -> Iterator[None]:

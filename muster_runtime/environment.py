@@ -25,7 +25,7 @@ class Place:
 
     @property
     def hosts_agreement(self) -> bool:
-        if "MUSTER_AGREEMENT" in os.environ and "MUSTER_RANK" in os.environ and _under_torchrun():
+        if "MUSTER_AGREEMENT" in os.environ and "MUSTER_RANK" in os.environ and under_torchrun():
             # The port is held on the first replica, where an elastic rendezvous may not put rank 0.
             return os.environ["MUSTER_RANK"] == "0" and first_in_replica()
         return self.rank == 0
@@ -57,7 +57,7 @@ def _launcher_knows_better() -> bool:
     """Whether RANK and WORLD_SIZE count processes, rather than repeat Muster's count of replicas."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return False
-    return _under_torchrun() or os.environ["WORLD_SIZE"] != os.environ.get("MUSTER_WORLD_SIZE")
+    return under_torchrun() or os.environ["WORLD_SIZE"] != os.environ.get("MUSTER_WORLD_SIZE")
 
 
 def _checked_place(rank: int | None, world_size: int | None, rank_name: str, size_name: str) -> Place:
@@ -69,13 +69,13 @@ def _checked_place(rank: int | None, world_size: int | None, rank_name: str, siz
     return Place(rank, world_size, os.environ.get("MASTER_ADDR"))
 
 
-def _under_torchrun() -> bool:
+def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def first_in_replica() -> bool:
     """False only for a process that certainly shares its machine with an earlier rank."""
-    return not _under_torchrun() or os.environ.get("LOCAL_RANK", "0") == "0"
+    return not under_torchrun() or os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def notice_signal() -> signal.Signals:

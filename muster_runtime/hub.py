@@ -34,8 +34,10 @@ class Peer:
     def send(self, data: bytes) -> None:
         """Never blocks. `data` is not copied, so one reply can be shared by many peers."""
         self.outbox.append(memoryview(data))
-        with suppress(OSError):  # a broken connection shows when the hub next polls it
-            self.flush()
+        # A backlog is left for the hub to finish, since it then turns to the requests that waited.
+        if len(self.outbox) == 1:
+            with suppress(OSError):  # a broken connection shows when the hub next polls it
+                self.flush()
 
     def flush(self) -> None:
         try:

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import Callable
 
-from muster_runtime.environment import grace_seconds, notice_signal
+from muster_runtime.environment import grace_seconds, notice_signal, under_torchrun
 from muster_runtime.errors import MusterError
 from muster_runtime.platforms import Notice
 from muster_runtime.sockets import private
@@ -105,6 +105,9 @@ class SignalListener:
     def _in_forked_child(self) -> None:
         if self._open:
             self._uninstall(self._previous_handler)
+            if under_torchrun():
+                # torchrun signals a worker's whole group, and a dead data loader fails the step to be saved.
+                os.setpgid(0, 0)
         self._after_fork()
 
 

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import Callable, Mapping
 from urllib.parse import urlsplit
 
@@ -93,18 +94,21 @@ class GceWatcher(MetadataWatcher):
 
     endpoint_variable = "GCE_METADATA_HOST"
     PREEMPTION_SECONDS = 30.0
-    MAINTENANCE_SECONDS = 3600.0
+    MAINTENANCE_SECONDS = 60.0
+    GPU_MAINTENANCE_SECONDS = 3600.0
 
-    def __init__(self, endpoint: str | None = None) -> None:
+    def __init__(self, endpoint: str | None = None, *, has_gpu: bool | None = None) -> None:
         # Google's clients read GCE_METADATA_HOST; TensorFlow's handler reads GCE_METADATA_IP.
         super().__init__(endpoint or os.environ.get("GCE_METADATA_HOST") or os.environ.get("GCE_METADATA_IP"))
+        has_gpu = Path("/dev/nvidiactl").exists() if has_gpu is None else has_gpu
+        self._maintenance_seconds = self.GPU_MAINTENANCE_SECONDS if has_gpu else self.MAINTENANCE_SECONDS
         self._deadlines: dict[str, float] = {}
 
     def _poll(self) -> Notice | None:
         if self._read("preempted") == "TRUE":
             return self._count_down("GCE preemption", self.PREEMPTION_SECONDS)
         if self._read("maintenance-event") == "TERMINATE_ON_HOST_MAINTENANCE":
-            return self._count_down("GCE host maintenance", self.MAINTENANCE_SECONDS)
+            return self._count_down("GCE host maintenance", self._maintenance_seconds)
         self._deadlines.clear()
         return None
 

@@ -49,7 +49,7 @@ class TerminationConfig:
         return cls(
             GceWatcher(),
             143 if restart_code is None else restart_code,
-            GceWatcher.MAINTENANCE_SECONDS if time_till_termination is None else time_till_termination,
+            GceWatcher.GPU_MAINTENANCE_SECONDS if time_till_termination is None else time_till_termination,
         )
 
     @classmethod

@@ -88,11 +88,11 @@ class Coordinator:
         if self._verdict is not None:
             return NEVER
         if self._stage == "joining":
-            if now >= self._join_deadline:
-                missing = sorted(set(range(self._world_size)) - set(self._arrivals))
+            if now < self._join_deadline:
+                return self._join_deadline
+            if missing := sorted(set(range(self._world_size)) - {self._rank, *self._ranks.values()}):
                 names = ", ".join(map(str, missing[:50]))
                 self._fail(AgreementError(f"{len(missing)} of {self._world_size} ranks never came: {names}"))
-            return self._join_deadline
         if now >= self._save_due:
             self._freeze()
         return self._save_due

@@ -85,11 +85,10 @@ class Server:
         """Ends the server, frees its port and releases `join`. Its variables are gone."""
         with self._changing:
             self._stopping = True
-            if self._process:
-                self._process.kill()
-            else:
-                self._ended.set()
-        self._ended.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        self._ended.set()
 
     def close(self) -> None:
         self.stop()

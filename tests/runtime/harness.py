@@ -13,6 +13,7 @@ from tests.support.waiting import wait_until
 
 SCRIPTS = Path(__file__).with_name("scripts")
 JOB_VARIABLES = ("MUSTER_", "RANK", "WORLD_SIZE", "MASTER_", "TF_CONFIG", "TORCHELASTIC_", "TFOS_")
+NOTICE_AT_5 = {"at": {"step 5": "notice"}}
 
 
 def expected_weight(steps):
@@ -23,15 +24,20 @@ def expected_weight(steps):
     return weight
 
 
+def child_environment(env):
+    # Hundreds of children are started, and they should not each compile the runtime.
+    return {**os.environ, "PYTHONPATH": str(REPOSITORY), "PYTHONDONTWRITEBYTECODE": "", **env}
+
+
 class Process:
     """A child whose output goes to files, so that it can be read while the child runs."""
 
-    def __init__(self, command, env, log, pass_fds=()):
+    def __init__(self, command, env, log, pass_fds, popen):
         self._out, self._err = log.with_suffix(".out"), log.with_suffix(".err")
         with self._out.open("w") as out, self._err.open("w") as err:
-            self._popen = subprocess.Popen(
+            self._popen = popen(
                 [str(part) for part in command],
-                env={**os.environ, "PYTHONPATH": str(REPOSITORY), **env},
+                env=child_environment(env),
                 stdin=subprocess.PIPE,
                 stdout=out,
                 stderr=err,
@@ -85,11 +91,19 @@ class Process:
     def kill(self):
         self._popen.kill()
         self._popen.wait()
-        self._popen.stdin.close()
+        if self._popen.stdin:
+            self._popen.stdin.close()
 
 
 def exit_codes(processes):
     return [process.wait() for process in processes]
+
+
+def saved_step(gang):
+    """The last step saved, checking that every rank saved the same ones."""
+    saves = [process.steps("saved") for process in gang]
+    assert saves[0] and saves == [saves[0]] * len(gang), [process.errors for process in gang]
+    return saves[0][-1]
 
 
 class Job:
@@ -98,13 +112,14 @@ class Job:
         self.checkpoints = home / "checkpoints"
         self.checkpoints.mkdir()
         self.attempts = 0
+        self.popen = subprocess.Popen
         self._processes = []
         self._held_ports = []
 
-    def hold_port(self, host="127.0.0.1"):
-        sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    def hold_port(self):
+        sock = socket.socket()
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind((host, 0))
+        sock.bind(("127.0.0.1", 0))
         self._held_ports.append(sock)
         return sock.getsockname()[1]
 
@@ -131,7 +146,8 @@ class Job:
         return environments
 
     def spawn(self, command, env, pass_fds=()):
-        self._processes.append(Process(command, env, self.home / f"log-{len(self._processes)}", pass_fds))
+        log = self.home / f"log-{len(self._processes)}"
+        self._processes.append(Process(command, env, log, pass_fds, self.popen))
         return self._processes[-1]
 
     def python(self, code, env=None):

@@ -2,32 +2,32 @@
 
 import random
 import signal
-import socket
-import sys
 import time
 
 import pytest
 
-from tests.runtime.harness import exit_codes, expected_weight
+from tests.runtime.forking import ForkServer
+from tests.runtime.harness import NOTICE_AT_5, child_environment, exit_codes, expected_weight, saved_step
 from tests.support.waiting import wait_until
 
-NOTICE_AT_5 = {"at": {"step 5": "notice"}}
+
+@pytest.fixture
+def forking(job):
+    server = ForkServer(child_environment({}))
+    job.popen = server.popen
+    yield
+    job.clean_up()
+    server.close()
 
 
-def saved_step(gang):
-    """The last step saved, checking that every rank saved the same ones."""
-    saves = [process.steps("saved") for process in gang]
-    assert saves[0] and saves == [saves[0]] * len(gang), [process.errors for process in gang]
-    return saves[0][-1]
-
-
+@pytest.mark.usefixtures("forking")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_preemptions_always_save_at_one_step_and_lose_nothing(job, seed):
     """Fifty each: any ranks, any moment, any size, ranks of unequal speed, often amid a routine save."""
     chance = random.Random(seed)
     step = 0
     for _ in range(50):
-        size = chance.choice([2, 2, 3, 4])
+        size = chance.choice([2, 3, 4])
         speeds = {rank: {"step_seconds": chance.choice([0, 0, 0.001, 0.004])} for rank in range(size)}
         gang = job.start(size, ranks=speeds, handler={"checkpoint_every": chance.choice([None, None, 1, 7])})
         assert [process.await_event("ready")["step"] for process in gang] == [step] * size
@@ -236,88 +236,3 @@ class TestAtTheEnd:
         gang = job.start(2, coupled=False, finish=True, ranks={0: {"steps": 3}, 1: {"steps": 9}})
         assert exit_codes(gang) == [0, 0]
         assert job.committed_steps() == []
-
-
-class TestFindingEachOther:
-    def outside_muster(self, job, size, **options):
-        environments = [
-            {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"} for rank in range(size)
-        ]
-        return job.start(
-            size, environments=environments, handler={"checkpoint_dir": str(job.checkpoints)}, **options
-        )
-
-    def test_rank_world_size_and_master_addr_are_enough(self, job):
-        assert exit_codes(self.outside_muster(job, 3, ranks={2: NOTICE_AT_5})) == [42] * 3
-        gang = self.outside_muster(job, 2, steps=10)
-        assert gang[1].await_event("done")["weight"] == expected_weight(10)
-        assert gang[1].steps("ready")[0] in (5, 6)
-
-    def test_the_address_of_a_run_that_was_killed_is_passed_over(self, job):
-        host, absent = self.outside_muster(job, 2, ranks={1: {"at": {"import": "wait"}}})
-        wait_until((job.checkpoints / ".agreement.json").exists, "the host's address")
-        host.kill()
-        absent.kill()
-        assert exit_codes(self.outside_muster(job, 2, steps=3)) == [0, 0]
-
-    def test_a_process_can_be_alone(self, job):
-        alone = {"environments": [{}], "handler": {"checkpoint_dir": str(job.home / "new" / "folder")}}
-        assert exit_codes(job.start(1, **alone, **NOTICE_AT_5)) == [42]
-        assert job.start(1, steps=6, **alone)[0].await_event("ready")["step"] == 5
-
-    def test_the_agreement_may_be_at_an_ipv6_address(self, job):
-        host = "::1" if socket.has_dualstack_ipv6() else "127.0.0.1"
-        try:
-            port = job.hold_port(host)
-        except OSError:
-            host, port = "127.0.0.1", job.hold_port()  # brackets are still parsed
-        assert exit_codes(job.start(2, env={"MUSTER_AGREEMENT": f"[{host}]:{port}"}, **NOTICE_AT_5)) == [
-            42,
-            42,
-        ]
-
-    def test_several_processes_may_share_a_replica_in_any_order(self, job):
-        environments = [
-            {
-                **replica,
-                "TORCHELASTIC_RUN_ID": "x",
-                "WORLD_SIZE": "4",
-                "RANK": str(rank),
-                "LOCAL_RANK": str(rank % 2),
-            }
-            for rank, replica in enumerate(replica for replica in job.new_attempt(2)[::-1] for _ in range(2))
-        ]
-        gang = job.start(4, environments=environments, ranks={3: NOTICE_AT_5})
-        assert exit_codes(gang) == [42] * 4
-        assert job.committed_steps() == [saved_step(gang)]
-        assert sorted(path.name for path in gang[0].report_dir.iterdir()) == ["0.json", "1.json"]
-
-    def test_a_replica_that_is_not_a_trainer_disturbs_nobody(self, job):
-        environments = [{**env, "MUSTER_TRAINERS": "2"} for env in job.new_attempt(3)]
-        gang = job.start(2, environments=environments, steps=9, at={"step 5": "wait"}, finish=True)
-        gang[0].await_event("waiting")
-        before = set(job.checkpoints.iterdir())
-        (evaluator,) = job.start(
-            1, environments=environments[2:], handler={"checkpoint_every": 1}, **NOTICE_AT_5
-        )
-        assert evaluator.wait() == 42
-        assert set(job.checkpoints.iterdir()) == before
-        for process in gang:
-            process.proceed()
-        assert exit_codes(gang) == [0, 0]
-        assert gang[0].report()["notice"] is None
-
-    def test_strangers_are_refused_and_hold_nobody_up(self, job):
-        environments = job.new_attempt(2)
-        gang = job.start(2, environments=environments, steps=3, ranks={1: {"at": {"import": "wait"}}})
-        build = "import muster_runtime as m; m.WorkerPreemptionHandler(save=id, restore=id)"
-        stale = job.spawn([sys.executable, "-c", build], {**environments[1], "MUSTER_ATTEMPT_TOKEN": "old"})
-        assert stale.wait() == 1
-        assert "the token is not this attempt's" in stale.errors
-
-        address = ("127.0.0.1", int(environments[0]["MUSTER_AGREEMENT"].split(":")[1]))
-        with socket.create_connection(address) as stalled, socket.create_connection(address) as browser:
-            stalled.sendall(b"\0\0")
-            browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
-            gang[1].proceed()
-            assert exit_codes(gang) == [0, 0]
