@@ -9,19 +9,38 @@ import environ
 from django.utils.functional import SimpleLazyObject
 
 from muster import __version__
+from muster.errors import RefusedError
 from muster.files import read_or_create
 from muster.home import home, make_home
 from muster.units import parse_duration
+from scheduler.core import POLICIES, Settings
 
 env = environ.Env()
+
+
+def _duration(name: str, default: float) -> float:
+    try:
+        return parse_duration(env.str(name, str(default)))
+    except ValueError as error:
+        raise RefusedError(f"{name}: {error}.") from None
+
+
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries templates, static files and the demo inside this package; a checkout has them beside it.
 ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
 MUSTER_HOME = home()
-MUSTER_POLICY = env.str("MUSTER_POLICY", "firstfit")
-MUSTER_UNREACHABLE_AFTER = parse_duration(env.str("MUSTER_UNREACHABLE_AFTER", "30s"))
-MUSTER_LOST_AFTER = parse_duration(env.str("MUSTER_LOST_AFTER", "5m"))
+MUSTER_POLICY = env.str("MUSTER_POLICY", "goodput")
+MUSTER_SCHEDULING = Settings(
+    min_run=_duration("MUSTER_MIN_RUN", Settings().min_run),
+    restart_cost=_duration("MUSTER_RESTART_COST", Settings().restart_cost),
+    promote_after=_duration("MUSTER_PROMOTE_AFTER", Settings().promote_after),
+    grow_after=_duration("MUSTER_GROW_AFTER", Settings().grow_after),
+)
+MUSTER_UNREACHABLE_AFTER = _duration("MUSTER_UNREACHABLE_AFTER", 30)
+MUSTER_LOST_AFTER = _duration("MUSTER_LOST_AFTER", 300)
+if MUSTER_POLICY not in POLICIES:
+    raise RefusedError(f"MUSTER_POLICY must be one of {', '.join(POLICIES)}.")
 REDIS_URL = env.str("REDIS_URL", "")
 
 DEBUG = False

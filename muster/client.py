@@ -49,8 +49,15 @@ class Client:
             "Content-Type": "application/yaml",
             "Idempotency-Key": idempotency_key or secrets.token_hex(16),
         }
-        content = spec if isinstance(spec, bytes) else json.dumps(spec).encode()
-        return self._call("POST", "jobs/", content=content, headers=headers, params=_given(code=code))
+        return self._call("POST", "jobs/", content=_encoded(spec), headers=headers, params=_given(code=code))
+
+    def dry_run(self, spec: Mapping[str, Any] | bytes) -> Object:
+        """What `why` would say of this job if it were submitted now."""
+        headers = {"Content-Type": "application/yaml"}
+        return self._call("POST", "jobs/dry-run/", content=_encoded(spec), headers=headers)
+
+    def why(self, job: int) -> Object:
+        return self._call("GET", f"jobs/{job}/why/")
 
     def upload(self, selection: "Selection", progress: UploadProgress = lambda *_: None) -> str:
         """Sends the files that `muster.workdir.select` chose, and returns their digest."""
@@ -125,6 +132,9 @@ class Client:
         """None hands the size back to the scheduler."""
         return self._call("POST", f"jobs/{job}/scale/", json={"replicas": replicas, **_given(role=role)})
 
+    def set_priority(self, job: int, priority: int) -> Object:
+        return self._call("POST", f"jobs/{job}/priority/", json={"priority": priority})
+
     def preemptions(self, *, job: int | None = None) -> list[Object]:
         return list(self._pages("preemptions/", job=job))
 
@@ -133,6 +143,12 @@ class Client:
 
     def queues(self) -> list[Object]:
         return list(self._pages("queues/"))
+
+    def create_queue(self, name: str, **fields: Any) -> Object:
+        return self._call("POST", "queues/", json={"name": name, **fields})
+
+    def change_queue(self, name: str, **fields: Any) -> Object:
+        return self._call("PATCH", f"queues/{quote(name, safe='')}/", json=fields)
 
     def nodes(self) -> list[Object]:
         return list(self._pages("nodes/"))
@@ -210,6 +226,10 @@ def _locate(url: str | None, token: str | None) -> tuple[str, str]:
     if url and url.rstrip("/") != saved_url.rstrip("/"):
         raise MusterError(f"There is no token for {url}; set MUSTER_TOKEN too.")
     return saved_url, token or saved_token
+
+
+def _encoded(spec: Mapping[str, Any] | bytes) -> bytes:
+    return spec if isinstance(spec, bytes) else json.dumps(spec).encode()
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -46,6 +46,9 @@ class NodeInfo(Message):
     memory: Count
     devices: list[DeviceInfo] = []
     capabilities: list[Name] = ["process"]
+    labels: dict[Label, Label] = {}
+    taints: list[Label] = []
+    rack: Label = ""
 
 
 class Store(Message):
@@ -153,6 +156,12 @@ class Observation(Message):
     silent_since: float | None = None
 
 
+class Reading(Message):
+    uuid: Label
+    utilisation: int | None = Field(default=None, ge=0, le=100)
+    memory_used: Count | None = None
+
+
 class Report(Message):
     # A report that was overtaken by a later one of the same run is dropped.
     run: Key
@@ -162,6 +171,7 @@ class Report(Message):
     inventory: Inventory
     replicas: list[Observation]
     leaving: Leaving | None = None
+    readings: list[Reading] = []  # only when there are new ones
 
 
 class LogChunk(Message):

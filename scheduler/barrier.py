@@ -1,6 +1,6 @@
 """The reservation barrier: no replica starts until every one has registered its address."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.utils import timezone
 
@@ -9,36 +9,64 @@ from jobs.gang import ClusterSpec, endpoint
 from jobs.launch import launch
 from jobs.models import Attempt, Job, Replica, Setback
 from jobs.spec.errors import SpecError
-from jobs.states import AttemptState, JobState, Outcome, ReplicaState, move, move_all
+from jobs.states import UNRELEASED_STATES, AttemptState, JobState, Outcome, ReplicaState, move, move_all
 from muster.units import about_duration, counted, listed
 from scheduler.actions.locking import live_attempt, locked_job
 from scheduler.actions.stopping import stop_attempt
+from scheduler.actions.workers import retire
 from scheduler.verdict import Verdict
 from scheduler.wakeups import wake_agents
 
 
-def check_barrier(attempt_id: int, *, enforce_deadline: bool = False) -> None:
-    attempt = Attempt.objects.filter(pk=attempt_id, state=AttemptState.STARTING).first()
+def check_barrier(attempt_id: int, *, overdue_before: datetime | None = None) -> None:
+    """Replicas whose time to register ran out before `overdue_before` are given up on."""
+    attempt = Attempt.objects.filter(pk=attempt_id, ended_at=None).defer("cluster_spec").first()
     if attempt is None:
         return
-    overdue = enforce_deadline and attempt.deadline is not None and attempt.deadline <= timezone.now()
-    if not overdue and attempt.replicas.filter(state=ReplicaState.PENDING).exists():
+    overdue = overdue_before and attempt.deadline and attempt.deadline <= overdue_before
+    if not (attempt.released_at or overdue) and attempt.replicas.filter(state=ReplicaState.PENDING).exists():
         return
     with locked_job(attempt.job_id) as job:
         attempt = live_attempt(job)
-        if attempt is None or attempt.pk != attempt_id or attempt.state != AttemptState.STARTING:
+        if attempt is None or attempt.pk != attempt_id or attempt.state == AttemptState.STOPPING:
             return
-        replicas = list(attempt.replicas.all())
-        if missing := [replica for replica in replicas if replica.state == ReplicaState.PENDING]:
-            who = listed([replica.whereabouts for replica in missing])
-            _fail(
-                job,
-                attempt,
-                f"{who} did not register within {about_duration(job.spec.start_timeout)}.",
-                missing[0],
-            )
+        replicas = list(attempt.replicas.filter(state__in=UNRELEASED_STATES))
+        missing = [replica for replica in replicas if replica.state == ReplicaState.PENDING]
+        if attempt.released_at:
+            _release_latecomers(job, attempt, [replica for replica in replicas if replica not in missing])
+            _dismiss_no_shows(job, attempt, missing, overdue_before)
+        elif missing:
+            _fail(job, attempt, _no_show(job, missing), missing[0])
         else:
             _release(job, attempt, replicas)
+
+
+def _no_show(job: Job, missing: list[Replica]) -> str:
+    who = listed([replica.whereabouts for replica in missing])
+    return f"{who} did not register within {about_duration(job.spec.start_timeout)}."
+
+
+def _release_latecomers(job: Job, attempt: Attempt, replicas: list[Replica]) -> None:
+    """A worker that joins a running gang waits for nobody."""
+    if not replicas:
+        return
+    for replica in replicas:
+        addresses = attempt.cluster_spec[replica.role]
+        addresses += [""] * (replica.index + 1 - len(addresses))
+        addresses[replica.index] = replica.endpoint
+    if problem := _why_unlaunchable(attempt, replicas):
+        _fail(job, attempt, problem)
+        return
+    attempt.save(update_fields=["cluster_spec"])
+    move_all(replicas, ReplicaState.RUNNING)
+    record("replica.released", f"{listed(replicas)} joined the running gang.", actor=SCHEDULER, job=job)
+    wake_agents(attempt)
+
+
+def _dismiss_no_shows(job: Job, attempt: Attempt, missing: list[Replica], before: datetime | None) -> None:
+    allowed = timedelta(seconds=job.spec.start_timeout)
+    if late := [replica for replica in missing if before and replica.created_at + allowed <= before]:
+        retire(job, attempt, late, _no_show(job, late), actor=SCHEDULER)
 
 
 def _release(job: Job, attempt: Attempt, replicas: list[Replica]) -> None:
@@ -51,7 +79,7 @@ def _release(job: Job, attempt: Attempt, replicas: list[Replica]) -> None:
         _fail(job, attempt, problem)
         return
 
-    now, limit = timezone.now(), job.spec.time_limit
+    now, limit = timezone.now(), job.time_limit
     move(
         attempt,
         AttemptState.RUNNING,

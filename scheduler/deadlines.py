@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 
 from django.conf import settings
 from django.db import transaction
@@ -12,7 +11,7 @@ from django.utils import timezone
 
 from jobs.audit import SCHEDULER
 from jobs.models import Attempt
-from jobs.states import AttemptState, Goal
+from jobs.states import UNRELEASED_STATES, AttemptState, Goal, Outcome
 from muster.protocol import HEARTBEAT_SECONDS, LeaveCause
 from muster.units import about_duration, format_duration
 from scheduler.actions.locking import live_attempt, locked_job
@@ -26,29 +25,25 @@ logger = logging.getLogger(__name__)
 
 
 def enforce_deadlines() -> None:
-    now, heard = timezone.now(), listening()
+    heard = listening()
     if heard:
         with _alone("silent nodes"):
             _mark_silent_nodes(heard)
-    attempts = list(
-        Attempt.objects.filter(ended_at=None).order_by().values_list("pk", "job", "state", "deadline")
-    )
-    if attempts:
-        with _alone("unreachable replicas"):
-            _give_up_on_replicas()
-    for attempt_id, job_id, state, deadline in attempts:
+    if not Attempt.objects.filter(ended_at=None).exists():
+        return
+    with _alone("unreachable replicas"):
+        _give_up_on_replicas()
+    # A barrier's time-out waits until agents have had a chance to reach us again.
+    overdue_before = heard.until if heard and heard.silent_before(HEARTBEAT_SECONDS) else None
+    for attempt_id in set(
+        live_replicas().filter(state__in=UNRELEASED_STATES).values_list("attempt", flat=True)
+    ):
+        with _alone(f"attempt {attempt_id}"):
+            check_barrier(attempt_id, overdue_before=overdue_before)
+    expired = Attempt.objects.filter(state=AttemptState.RUNNING, deadline__lte=timezone.now()).order_by()
+    for job_id, attempt_id in expired.values_list("job", "pk"):
         with _alone(f"job {job_id}"):
-            if state == AttemptState.STARTING:
-                check_barrier(attempt_id, enforce_deadline=_could_have_registered(heard, deadline))
-            elif state == AttemptState.RUNNING and deadline and deadline <= now:
-                _enforce_time_limit(job_id, attempt_id)
-
-
-def _could_have_registered(heard: Listening | None, deadline: datetime | None) -> bool:
-    """A barrier's time-out waits until agents have had a chance to reach us again."""
-    if heard is None or deadline is None or heard.until < deadline:
-        return False
-    return heard.silent_before(HEARTBEAT_SECONDS) is not None
+            _enforce_time_limit(job_id, attempt_id)
 
 
 def _mark_silent_nodes(heard: Listening) -> None:
@@ -87,8 +82,10 @@ def _give_up_on_replicas() -> None:
 def _enforce_time_limit(job_id: int, attempt_id: int) -> None:
     with locked_job(job_id) as job:
         if (attempt := live_attempt(job)) and attempt.pk == attempt_id:
-            reason = f"It reached its time limit of {format_duration(job.spec.time_limit or 0)}."
-            interrupt(job, attempt, PreemptionCause.TIME_LIMIT, reason, actor=SCHEDULER)
+            reason = f"It reached its time limit of {format_duration(job.time_limit or 0)}."
+            interrupt(
+                job, attempt, PreemptionCause.TIME_LIMIT, reason, actor=SCHEDULER, outcome=Outcome.TIMED_OUT
+            )
 
 
 @contextmanager

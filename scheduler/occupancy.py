@@ -1,7 +1,12 @@
 """Who holds what on each node, for showing to people."""
 
-from django.db.models import F, Prefetch, QuerySet
+from collections import defaultdict
+from dataclasses import dataclass
 
+from django.db.models import Count, F, Prefetch, QuerySet, Sum
+
+from jobs.models import Job
+from jobs.states import JobState
 from scheduler.models import Device, DeviceShare, Node, Placement
 
 
@@ -18,3 +23,27 @@ def nodes_with_occupancy() -> QuerySet[Node]:
             Prefetch("devices__shares", shares),
         )
     )
+
+
+@dataclass
+class QueueUsage:
+    gpu_milli: int = 0
+    running: int = 0
+    waiting: int = 0
+
+
+def queue_usage() -> defaultdict[int, QueueUsage]:
+    """By queue id."""
+    usage: defaultdict[int, QueueUsage] = defaultdict(QueueUsage)
+    held = Placement.objects.filter(held=True).values_list("replica__attempt__job__queue")
+    for queue, gpu_milli in held.annotate(Sum("gpu_milli")):
+        usage[queue].gpu_milli = gpu_milli
+    states = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.STOPPING)
+    for queue, state, jobs in (
+        Job.objects.filter(state__in=states).values_list("queue", "state").annotate(Count("pk"))
+    ):
+        if state == JobState.QUEUED:
+            usage[queue].waiting = jobs
+        else:
+            usage[queue].running += jobs
+    return usage

@@ -23,7 +23,7 @@ from muster.protocol import (
     Store,
     Stores,
 )
-from scheduler.actions.inventory import NotYours, sync_inventory
+from scheduler.actions.inventory import NotYours, note_readings, sync_inventory
 from scheduler.actions.nodes import change_state, evacuate
 from scheduler.actions.placing import release_room
 from scheduler.actions.replicas import Clock, observe
@@ -85,6 +85,8 @@ def _hear(agent: Agent, report: Report, actor: Actor) -> None:
     agent.heard_at, agent.run, agent.sequence = timezone.now(), report.run, report.sequence
     agent.version, agent.inventory_digest = report.version, digest
     agent.save()
+    if report.readings:
+        note_readings(agent, report.readings)
 
     offered = {node.name for node in report.inventory.nodes}
     cause, detail = (report.leaving.cause.value, report.leaving.detail) if report.leaving else ("", "")

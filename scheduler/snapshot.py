@@ -1,16 +1,35 @@
 """Reads the database into the core's plain data. It touches live rows only."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Any
 
 from django.db.models import Q
 
-from jobs.models import Job, Role
+from jobs.models import Attempt, Job, Queue, Role
 from jobs.states import LIVE_REPLICA_STATES, JobState
-from scheduler.core import Demand, DeviceView, JobView, NodeView, Phase, RoleView, Slot, Snapshot, never_fits
+from scheduler.core import (
+    WHOLE_GPU,
+    Constraints,
+    Demand,
+    DeviceView,
+    JobView,
+    NodeView,
+    Phase,
+    QueueView,
+    RoleView,
+    Slot,
+    Snapshot,
+    SpeedCurve,
+    never_fits,
+)
 from scheduler.models import Blame, Device, DeviceShare, Node, Placement
 
+# Beyond its grace, how long a replica may take to go before the scheduler stops counting on its room.
+OVERDUE_SECONDS = 30.0
 _PHASES: dict[str, Phase] = {
     JobState.QUEUED: Phase.WAITING,
     JobState.STARTING: Phase.RUNNING,
@@ -19,36 +38,49 @@ _PHASES: dict[str, Phase] = {
 }
 
 
+@dataclass
+class _Holdings:
+    slots: list[Slot] = field(default_factory=list)
+    leaving: list[Slot] = field(default_factory=list)
+    stopping_at: datetime | None = None
+
+
 def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
     """Placements are read before jobs, so room that changes hands meanwhile looks taken rather than free."""
     nodes = node_views()
-    slots, stranded = _slots()
+    holdings, stranded = _holdings()
     due = Job.objects.filter(Q(not_before=None) | Q(not_before__lte=now), state__in=_PHASES)
     jobs = due.select_related("queue", "owner").defer("spec_json").in_bulk()
+    attempts = {
+        attempt.job_id: attempt
+        for attempt in Attempt.objects.filter(ended_at=None).defer("cluster_spec").order_by()
+    }
     roles, avoid = defaultdict(list), defaultdict(set)
     for role in Role.objects.filter(job__state__in=_PHASES):
         roles[role.job_id].append(role)
-    for job_id, node_id in Blame.objects.filter(job__state=JobState.QUEUED).values_list("job", "node"):
+    for job_id, node_id in Blame.objects.filter(job__state__in=_PHASES).values_list("job", "node"):
         avoid[job_id].add(node_id)
-    views = [
-        _job_view(
-            job, roles[job.pk], slots.pop(job.pk, []) if job.state != JobState.QUEUED else [], avoid[job.pk]
-        )
-        for job in jobs.values()
-        if roles[job.pk]
-    ]
-    stranded += [slot for leftovers in slots.values() for slot in leftovers]
-    return Snapshot(now.timestamp(), nodes, tuple(views), tuple(stranded)), jobs
+
+    views = []
+    for job in jobs.values():
+        view = job_view(job, roles[job.pk], avoid=frozenset(avoid[job.pk]), beneficiary=_owed_room(job, jobs))
+        if job.state == JobState.QUEUED:
+            views += [view] if view.roles else []
+        elif job.pk in attempts and job.pk in holdings:
+            views.append(_with_gang(view, job, attempts[job.pk], holdings.pop(job.pk)))
+    stranded += [slot for held in holdings.values() for slot in held.slots + held.leaving]
+    return Snapshot(now.timestamp(), nodes, tuple(views), tuple(stranded), _queue_views()), jobs
 
 
 def why_it_never_fits(job: Job, roles: Sequence[Role]) -> str | None:
-    return never_fits(_job_view(job, roles), node_views())
+    return never_fits(job_view(job, roles), node_views(with_disabled=True))
 
 
-def node_views() -> tuple[NodeView, ...]:
+def node_views(*, with_disabled: bool = False) -> tuple[NodeView, ...]:
     devices = defaultdict(list)
-    for node_id, *device in Device.objects.filter(present=True).values_list("node", "pk", "model", "memory"):
-        devices[node_id].append(DeviceView(*device))
+    usable = Device.objects.filter(Q(present=True), Q() if with_disabled else Q(disabled=False))
+    for node_id, device_id, model, memory in usable.values_list("node", "pk", "model", "memory"):
+        devices[node_id].append(DeviceView(device_id, model, memory))
     return tuple(
         NodeView(
             id=node.pk,
@@ -59,44 +91,129 @@ def node_views() -> tuple[NodeView, ...]:
             pool=node.pool,
             store=node.store,
             closed=node.closed,
+            labels=frozenset(node.labels.items()),
+            taints=frozenset(node.taints),
+            rack=node.rack,
         )
         for node in Node.objects.known()
     )
 
 
-def _slots() -> tuple[dict[int, list[Slot]], list[Slot]]:
-    """The held room of live replicas by job, and that of ended ones."""
-    devices = defaultdict(list)
-    for placement_id, device_id in DeviceShare.objects.filter(held=True).values_list("placement", "device"):
-        devices[placement_id].append(device_id)
-    by_job, stranded = defaultdict(list), []
-    columns = ("replica__attempt__job", "replica__state", "replica__role", "replica__index", "node", "pk")
-    rows = Placement.objects.filter(held=True).values_list(*columns, "gpu_milli", "cpu_milli", "memory")
-    for job_id, state, role, index, node_id, placement_id, *demand in rows:
-        slot = Slot(role, index, node_id, Demand(*demand), tuple(devices[placement_id]))
-        (by_job[job_id] if state in LIVE_REPLICA_STATES else stranded).append(slot)
-    return by_job, stranded
-
-
-def _job_view(
-    job: Job, roles: Sequence[Role], slots: Iterable[Slot] = (), avoid: Iterable[int] = ()
-) -> JobView:
+def job_view(job: Job, roles: Sequence[Role], **more: Any) -> JobView:
+    """The job as it is while it waits."""
+    speeds = {int(size): speed for size, speed in job.speeds.items()}
     return JobView(
         id=job.pk or 0,
         roles=tuple(map(_role_view, roles)),
-        phase=_PHASES.get(job.state, Phase.WAITING),
-        slots=tuple(slots),
         priority=job.priority,
         submitted_at=job.submitted_at.timestamp(),
+        queued_at=job.queued_at.timestamp(),
         queue=job.queue.name,
         owner=job.owner.get_username(),
         checkpoints=job.checkpoints,
         pool=job.pool or None,
         store=job.store or None,
-        avoid=frozenset(avoid),
+        resizes_in_place=job.resizes_in_place,
+        target=job.target,
+        run_seconds=job.run_seconds,
+        gpu_seconds=job.gpu_seconds,
+        time_limit=job.time_limit or math.inf,
+        restart_cost=job.restart_cost,
+        speed=SpeedCurve.declared(speeds) if speeds else None,
+        missed_save=job.missed_save,
+        **more,
     )
+
+
+def _with_gang(view: JobView, job: Job, attempt: Attempt, held: _Holdings) -> JobView:
+    roles = view.roles
+    if attempt.winding_down:
+        sizes = [sum(slot.role == role.name for slot in held.slots) for role in roles]
+        roles = tuple(
+            replace(role, min=n, max=n, count=n, sizes=()) for role, n in zip(roles, sizes, strict=True) if n
+        )
+    placed_at = job.placed_at or attempt.created_at
+    gone_by = math.inf
+    if held.stopping_at:
+        grace = job.spec.termination.grace if attempt.grace is None else attempt.grace
+        gone_by = held.stopping_at.timestamp() + grace + OVERDUE_SECONDS
+    return replace(
+        view,
+        roles=roles or view.roles,
+        phase=_PHASES[job.state],
+        slots=tuple(held.slots),
+        leaving=tuple(held.leaving),
+        gone_by=gone_by,
+        placed_at=placed_at.timestamp(),
+        first_step_at=attempt.first_step_at.timestamp() if attempt.first_step_at else None,
+        run_seconds=job.run_seconds + (placed_at - (attempt.released_at or placed_at)).total_seconds(),
+    )
+
+
+def _owed_room(job: Job, jobs: Mapping[int, Job]) -> int | None:
+    """The job that it gave way to, unless that one has been placed since."""
+    beneficiary = jobs.get(job.beneficiary_id or 0)
+    if beneficiary is None or (
+        beneficiary.placed_at and job.yielded_at and beneficiary.placed_at > job.yielded_at
+    ):
+        return None
+    return beneficiary.pk
+
+
+def _holdings() -> tuple[dict[int, _Holdings], list[Slot]]:
+    """The held room of live replicas by job, and that of ended ones."""
+    devices = defaultdict(list)
+    for placement_id, device_id in DeviceShare.objects.filter(held=True).values_list("placement", "device"):
+        devices[placement_id].append(device_id)
+    by_job: defaultdict[int, _Holdings] = defaultdict(_Holdings)
+    stranded = []
+    replica = [
+        f"replica__{name}" for name in ("attempt__job", "state", "retired", "stopping_at", "role", "index")
+    ]
+    demand_columns = ("gpu_milli", "cpu_milli", "memory", "gpu_memory")
+    rows = Placement.objects.filter(held=True).values_list(*replica, "node", "pk", *demand_columns)
+    for job_id, state, retired, stopping_at, role, index, node_id, placement_id, *demand in sorted(
+        rows, key=lambda row: row[7]
+    ):
+        slot = Slot(role, index, node_id, Demand(*demand), tuple(devices[placement_id]))
+        if state not in LIVE_REPLICA_STATES:
+            stranded.append(slot)
+            continue
+        held = by_job[job_id]
+        (held.leaving if retired else held.slots).append(slot)
+        held.stopping_at = max(filter(None, (held.stopping_at, stopping_at)), default=None)
+    return by_job, stranded
 
 
 def _role_view(role: Role) -> RoleView:
     low, high = (role.count, role.count) if role.pinned else (role.min, role.max)
-    return RoleView(role.name, Demand(role.gpu_milli, role.cpu_milli, role.memory), low, high, role.count)
+    given = role.constraints or {}
+    return RoleView(
+        name=role.name,
+        demand=Demand(role.gpu_milli, role.cpu_milli, role.memory, role.gpu_memory),
+        min=low,
+        max=high,
+        count=role.count,
+        sizes=() if role.pinned else tuple(role.sizes or ()),
+        constraints=Constraints(
+            gpu_models=frozenset(given.get("gpu_models", ())),
+            labels=frozenset(given.get("labels", {}).items()),
+            tolerations=frozenset(given.get("tolerations", ())),
+        ),
+    )
+
+
+def _queue_views() -> tuple[QueueView, ...]:
+    def milli(gpus: int | None) -> int | None:
+        return None if gpus is None else gpus * WHOLE_GPU
+
+    return tuple(
+        QueueView(
+            queue.name,
+            queue.quota * WHOLE_GPU,
+            milli(queue.borrow_limit),
+            queue.weight,
+            milli(queue.user_limit),
+        )
+        for queue in Queue.objects.all()
+    )

@@ -1,10 +1,13 @@
 """The scheduling loop. Tasks carry only ids, last moments, and are safe to lose or to repeat."""
 
 from celery import shared_task
+from django.utils import timezone
 
 from scheduler.barrier import check_barrier
 from scheduler.cycle import run_cycle
 from scheduler.deadlines import enforce_deadlines
+from scheduler.models import Control
+from scheduler.sampling import sample_if_due
 from scheduler.wakeups import mark_awake
 
 
@@ -23,4 +26,7 @@ def barrier(attempt_id: int) -> None:
 @shared_task(name="scheduler.tick")
 def tick() -> None:
     enforce_deadlines()
-    run_cycle()
+    control = Control.objects.get()
+    if control.cycle_due_at is None or control.cycle_due_at <= timezone.now():
+        run_cycle()
+    sample_if_due(control)

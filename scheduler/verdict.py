@@ -22,6 +22,7 @@ class Verdict:
 
 def judge(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
     """The reason to stop that the replicas themselves give, if there is one."""
+    replicas = [replica for replica in replicas if not replica.retired]
     return (
         _completion(job, replicas)
         or _loss(replicas)
@@ -33,6 +34,7 @@ def judge(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
 
 def conclude(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> Verdict:
     """The last word, once every replica has ended and so every node has been heard from or lost."""
+    replicas = [replica for replica in replicas if not replica.retired]
     cause = Outcome(attempt.stop_cause)
     setback = Setback(attempt.setback) if attempt.setback else None
     as_stopped = Verdict(cause, attempt.reason, setback, attempt.first_failure)

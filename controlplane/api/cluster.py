@@ -10,8 +10,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from controlplane.api.base import ApiViewSet, IsAdmin
-from controlplane.api.serializers import NodeSerializer, PreemptionSerializer, QueueSerializer
-from jobs.models import Job, Queue
+from controlplane.api.serializers import NodeSerializer, PreemptionSerializer
+from jobs.models import Job
 from scheduler import ledger
 from scheduler.actions import nodes as actions
 from scheduler.actions.quarantine import lift_quarantine
@@ -74,11 +74,6 @@ class NodeViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
         """Forgets a lost node."""
         actions.remove(self.get_object(), actor=self.actor)
         return Response(status=status.HTTP_204_NO_CONTENT)
-
-
-class QueueViewSet(mixins.ListModelMixin, ApiViewSet):
-    queryset = Queue.objects.prefetch_related("members")
-    serializer_class = QueueSerializer
 
 
 class PreemptionFilter(filters.FilterSet):  # type: ignore[misc]

@@ -14,13 +14,14 @@ from rest_framework.response import Response
 
 from controlplane.api.base import ApiViewSet, ProtobufRenderer, RawParser, TextRenderer
 from controlplane.api.logs import LogQuery, log_response
-from controlplane.api.serializers import AttemptSerializer, EventSerializer, JobSerializer
+from controlplane.api.serializers import AnswerSerializer, AttemptSerializer, EventSerializer, JobSerializer
 from jobs.frameworks.server_def import ServerDef
 from jobs.models import Job
 from jobs.spec.documents import MAX_BYTES
 from jobs.spec.parsing import read_spec
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, JobState
+from scheduler import explain
 from scheduler.actions import jobs as actions
 from scheduler.actions.submit import submit
 
@@ -51,6 +52,10 @@ class ScaleRequest(serializers.Serializer[Any]):
         allow_null=True, help_text="Null hands the size back to the scheduler."
     )
     role = serializers.CharField(required=False)
+
+
+class PriorityRequest(serializers.Serializer[Any]):
+    priority = serializers.IntegerField(min_value=-(10**9), max_value=10**9)
 
 
 class ReplicaQuery(serializers.Serializer[Any]):
@@ -94,6 +99,30 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
         spec = read_spec(self.read(MAX_BYTES + 1), overrides=self.query(SubmitQuery))
         job = submit(spec, actor=self.actor, **headers.validated_data)
         return Response(JobSerializer(job).data, status.HTTP_201_CREATED)
+
+    @extend_schema(
+        request={"application/json": JobSpec, "application/yaml": JobSpec}, responses=AnswerSerializer
+    )
+    @action(methods=["post"], detail=False, url_path="dry-run")
+    def dry_run(self, request: Request) -> Response:
+        """Checks a spec and says when it would start, without submitting it."""
+        return Response(
+            AnswerSerializer(explain.dry_run(read_spec(self.read(MAX_BYTES + 1)), self.actor)).data
+        )
+
+    @extend_schema(responses=AnswerSerializer)
+    @action(detail=True)
+    def why(self, request: Request, pk: str) -> Response:
+        """Why the job waits, its place in line, when it should start, and what would start now."""
+        return Response(AnswerSerializer(explain.why(self.get_object())).data)
+
+    @extend_schema(request=PriorityRequest)
+    @action(methods=["post"], detail=True)
+    def priority(self, request: Request, pk: str) -> Response:
+        """Changes the job's priority."""
+        return _shown(
+            actions.set_priority(self.get_object().pk, actor=self.actor, **self.body(PriorityRequest))
+        )
 
     @extend_schema(request=CancelRequest)
     @action(methods=["post"], detail=True)

@@ -6,7 +6,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from jobs.logs import Log
-from jobs.models import Attempt, Event, Job, Queue, Replica
+from jobs.models import Attempt, Event, Job, Replica
 from jobs.spec.schema import JobSpec
 from muster.units import format_milli
 from scheduler.models import Device, Node, Preemption
@@ -25,7 +25,7 @@ class JobSerializer(serializers.ModelSerializer[Job]):
     class Meta:
         model = Job
         fields = [
-            *("id", "name", "state", "reason", "owner", "queue", "priority", "spec"),
+            *("id", "name", "state", "reason", "owner", "queue", "priority", "time_limit", "spec"),
             *("attempt_count", "failures", "exit_code", "checkpoint_step"),
             *("submitted_at", "started_at", "ended_at", "not_before"),
         ]
@@ -44,7 +44,7 @@ class ReplicaSerializer(serializers.ModelSerializer[Replica]):
     class Meta:
         model = Replica
         fields = [
-            *("id", "role", "index", "rank", "node", "devices", "address", "state"),
+            *("id", "role", "index", "rank", "node", "devices", "address", "state", "retired"),
             *("exit_code", "signal", "killed", "out_of_memory", "error", "last_lines"),
             *("started_at", "ended_at", "log_size"),
         ]
@@ -61,7 +61,7 @@ class AttemptSerializer(serializers.ModelSerializer[Attempt]):
         model = Attempt
         fields = [
             *("number", "state", "outcome", "reason", "first_failure", "cluster_spec"),
-            *("step", "resumed_step", "checkpoint_step", "grace"),
+            *("step", "step_seconds", "resumed_step", "checkpoint_step", "grace"),
             *("created_at", "released_at", "stopping_at", "ended_at", "replicas"),
         ]
 
@@ -79,19 +79,17 @@ class PreemptionSerializer(serializers.ModelSerializer[Preemption]):
     class Meta:
         model = Preemption
         fields = [
-            *("id", "job", "attempt", "cause", "reason", "actor", "beneficiary"),
+            *("id", "job", "attempt", "cause", "reason", "actor", "beneficiary", "in_place"),
             *("noticed_at", "deadline", "saved_at", "exited_at"),
             *("saved_step", "killed", "lost_steps", "lost_seconds"),
         ]
 
 
-class QueueSerializer(serializers.ModelSerializer[Queue]):
-    members = serializers.SlugRelatedField[Any](many=True, read_only=True, slug_field="username")
-    max_grace = serializers.FloatField(source="max_grace.total_seconds", help_text="Seconds.")
-
-    class Meta:
-        model = Queue
-        fields = ["name", "members", "max_grace"]
+class AnswerSerializer(serializers.Serializer[Any]):
+    reason = serializers.CharField()
+    place_in_line = serializers.IntegerField(allow_null=True)
+    start_estimate = serializers.DateTimeField(allow_null=True, help_text="Null when it is unknown.")
+    would_start = serializers.CharField(allow_null=True, help_text="A smaller version that would start now.")
 
 
 class DeviceSerializer(serializers.ModelSerializer[Device]):
@@ -100,7 +98,18 @@ class DeviceSerializer(serializers.ModelSerializer[Device]):
 
     class Meta:
         model = Device
-        fields = ["index", "uuid", "model", "memory", "simulated", "allocated", "jobs"]
+        fields = [
+            "index",
+            "uuid",
+            "model",
+            "memory",
+            "simulated",
+            "disabled",
+            "utilisation",
+            "memory_used",
+            "allocated",
+            "jobs",
+        ]
 
 
 class AmountsSerializer(serializers.Serializer[Any]):
@@ -121,5 +130,5 @@ class NodeSerializer(serializers.ModelSerializer[Node]):
         model = Node
         fields = [
             *("id", "name", "state", "status", "reason", "address", "pool", "store_path", "capabilities"),
-            *("heard_at", "capacity", "allocated", "devices"),
+            *("labels", "taints", "rack", "heard_at", "capacity", "allocated", "devices"),
         ]

@@ -19,8 +19,8 @@ class Framework:
         """How many replicas, from rank 0 up, step together and so must agree where to stop."""
         return gang.size
 
-    def resizes_in_place(self, spec: JobSpec, role: str) -> bool:
-        """Whether replicas of `role` can come and go while the others run on."""
+    def resizes_in_place(self, spec: JobSpec) -> bool:
+        """Whether its elastic role's replicas, but for the first, can come and go while the rest run on."""
         return False
 
     def default_command(self, spec: JobSpec, role: str) -> list[str] | None:

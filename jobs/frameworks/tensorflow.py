@@ -12,8 +12,13 @@ ROLES = (*TRAINERS, "ps", "evaluator")
 
 class TensorFlow(Framework):
     def environment(self, gang: Gang, member: Member) -> dict[str, str]:
+        cluster: dict[str, object] = dict(sorted(gang.cluster.items()))
+        if self.resizes_in_place(gang.spec) and member.role != "ps":
+            # Sparse, so that it never waits for a worker that has left.
+            own = {member.index: gang.cluster["worker"][member.index]} if member.role == "worker" else {}
+            cluster["worker"] = own
         config = {
-            "cluster": dict(sorted(gang.cluster.items())),
+            "cluster": cluster,
             "task": {"type": member.role, "index": member.index},
             "environment": "cloud",
         }
@@ -28,8 +33,11 @@ class TensorFlow(Framework):
             return 1
         return sum(len(gang.cluster.get(role, ())) for role in TRAINERS)
 
-    def resizes_in_place(self, spec: JobSpec, role: str) -> bool:
-        return role == "worker" and "ps" in spec.active_roles and spec.roles[role].command is not None
+    def resizes_in_place(self, spec: JobSpec) -> bool:
+        if spec.elastic_role != "worker" or "ps" not in spec.active_roles:
+            return False
+        # A coordinator learns of its workers only as it starts, and so must save and start again.
+        return spec.roles["worker"].command is not None and not (spec.checkpoints and _has_coordinator(spec))
 
     def default_command(self, spec: JobSpec, role: str) -> list[str] | None:
         if role == "ps" or (role == "worker" and _has_coordinator(spec)):

@@ -1,7 +1,9 @@
 import datetime
+import django.core.validators
 import django.db.models.deletion
 import django.utils.timezone
 import jobs.models.job
+import jobs.models.queue
 from django.conf import settings
 from django.db import migrations, models
 
@@ -23,6 +25,8 @@ class Migration(migrations.Migration):
                 ('spec_json', models.TextField(help_text='Text, because jsonb would reorder `env`, whose order matters.')),
                 ('priority', models.IntegerField(default=0)),
                 ('checkpoints', models.BooleanField(default=False)),
+                ('resizes_in_place', models.BooleanField(default=False)),
+                ('time_limit', models.FloatField(help_text="Seconds: the spec's, else its queue's.", null=True)),
                 ('key', models.CharField(default=jobs.models.job.new_key, editable=False, max_length=32)),
                 ('idempotency_key', models.CharField(blank=True, max_length=255)),
                 ('state', models.CharField(choices=[('queued', 'Queued'), ('starting', 'Starting'), ('running', 'Running'), ('stopping', 'Stopping'), ('suspended', 'Suspended'), ('succeeded', 'Succeeded'), ('failed', 'Failed'), ('cancelled', 'Cancelled')], default='queued', max_length=16)),
@@ -41,6 +45,14 @@ class Migration(migrations.Migration):
                 ('save_seconds', models.FloatField(default=0, help_text='The longest that it has needed to save and exit.')),
                 ('pool', models.CharField(blank=True, help_text='Where it must resume.', max_length=128)),
                 ('store', models.CharField(blank=True, help_text='The store that holds its checkpoints.', max_length=32)),
+                ('placed_at', models.DateTimeField(null=True)),
+                ('gpu_seconds', models.FloatField(default=0)),
+                ('restart_cost', models.FloatField(null=True)),
+                ('speeds', models.JSONField(default=dict, help_text='By size: as declared, else as measured.')),
+                ('missed_save', models.BooleanField(default=False)),
+                ('target', models.PositiveIntegerField(null=True)),
+                ('yielded_at', models.DateTimeField(help_text='When it gave way to `beneficiary`.', null=True)),
+                ('beneficiary', models.ForeignKey(null=True, on_delete=django.db.models.deletion.SET_NULL, related_name='+', to='jobs.job')),
                 ('owner', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='jobs', to=settings.AUTH_USER_MODEL)),
             ],
         ),
@@ -76,6 +88,11 @@ class Migration(migrations.Migration):
                 ('reason', models.TextField(blank=True)),
                 ('setback', models.CharField(blank=True, choices=[('failure', 'Failure'), ('start', 'Start'), ('hang', 'Hang'), ('restart', 'Restart'), ('node', 'Node')], max_length=16)),
                 ('progressed', models.BooleanField(default=False, help_text='It left work that the next attempt builds on.')),
+                ('winding_down', models.BooleanField(default=False, help_text='Part of it has finished, so it is not resized.')),
+                ('dropouts', models.PositiveIntegerField(default=0, help_text='Workers whose failure it has outlived.')),
+                ('step_seconds', models.FloatField(null=True)),
+                ('first_step_at', models.DateTimeField(null=True)),
+                ('sampled_at', models.DateTimeField(null=True)),
                 ('step', models.BigIntegerField(null=True)),
                 ('resumed_step', models.BigIntegerField(null=True)),
                 ('checkpoint_step', models.BigIntegerField(help_text='The last step that this attempt saved.', null=True)),
@@ -94,7 +111,16 @@ class Migration(migrations.Migration):
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('name', models.SlugField(max_length=63, unique=True)),
-                ('max_grace', models.DurationField(default=datetime.timedelta(seconds=3600), help_text='The longest that a job may take to save once told to stop.')),
+                ('quota', models.PositiveIntegerField(default=0, help_text='GPUs guaranteed: it takes them back from borrowers.')),
+                ('borrow_limit', models.PositiveIntegerField(blank=True, help_text='GPUs that it may hold beyond its quota. Empty: no limit.', null=True)),
+                ('weight', models.FloatField(default=1, help_text='Its part of the GPUs that are lent, relative to other queues.', validators=[django.core.validators.MinValueValidator(0), django.core.validators.MaxValueValidator(1000000000)])),
+                ('user_limit', models.PositiveIntegerField(blank=True, help_text='GPUs that one user may hold in it. Empty: no limit.', null=True)),
+                ('max_priority', models.IntegerField(blank=True, help_text='Empty: any.', null=True)),
+                ('cpu_per_gpu', models.CharField(blank=True, help_text='For replicas that ask for no CPU, such as 8.', max_length=32, validators=[jobs.models.queue.validate_cpu])),
+                ('memory_per_gpu', models.CharField(blank=True, help_text='For replicas that ask for no memory, such as 64Gi.', max_length=32, validators=[jobs.models.queue.validate_memory])),
+                ('default_time_limit', models.DurationField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
+                ('max_time_limit', models.DurationField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
+                ('max_grace', models.DurationField(default=datetime.timedelta(seconds=3600), help_text='The longest that a job may take to save once told to stop.', validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
                 ('members', models.ManyToManyField(blank=True, help_text="Members may submit here and see each other's jobs; admins always may. A job runs as its agent's Unix account, so add only people you would trust with that.", related_name='queues', to=settings.AUTH_USER_MODEL)),
             ],
             options={
@@ -117,6 +143,7 @@ class Migration(migrations.Migration):
                 ('node_name', models.CharField(max_length=128)),
                 ('device_uuids', models.JSONField(default=list)),
                 ('state', models.CharField(choices=[('pending', 'Pending'), ('registered', 'Registered'), ('running', 'Running'), ('stopping', 'Stopping'), ('exited', 'Exited'), ('unstarted', 'Unstarted'), ('lost', 'Lost')], default='pending', max_length=16)),
+                ('retired', models.BooleanField(default=False, help_text='It has left the gang, which runs on without it.')),
                 ('observation_json', models.JSONField(help_text='What its agent last said of it.', null=True)),
                 ('address', models.CharField(blank=True, max_length=255)),
                 ('port', models.PositiveIntegerField(null=True)),
@@ -133,6 +160,7 @@ class Migration(migrations.Migration):
                 ('created_at', models.DateTimeField(default=django.utils.timezone.now)),
                 ('started_at', models.DateTimeField(null=True)),
                 ('active_at', models.DateTimeField(help_text='Its last step, or the start of its silence.', null=True)),
+                ('stopping_at', models.DateTimeField(null=True)),
                 ('noticed_at', models.DateTimeField(null=True)),
                 ('saved_at', models.DateTimeField(null=True)),
                 ('ended_at', models.DateTimeField(null=True)),
@@ -159,6 +187,9 @@ class Migration(migrations.Migration):
                 ('gpu_milli', models.BigIntegerField()),
                 ('cpu_milli', models.BigIntegerField()),
                 ('memory', models.BigIntegerField()),
+                ('gpu_memory', models.BigIntegerField(default=0)),
+                ('sizes', models.JSONField(help_text='The only sizes that work, if not all do.', null=True)),
+                ('constraints', models.JSONField(help_text='GPU models, node labels and tolerations, if any.', null=True)),
                 ('job', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='roles', to='jobs.job')),
             ],
             options={

@@ -41,6 +41,14 @@ class Attempt(models.Model):
     progressed = models.BooleanField(default=False, help_text="It left work that the next attempt builds on.")
     first_failure = models.ForeignKey("Replica", models.SET_NULL, null=True, related_name="+")
 
+    winding_down = models.BooleanField(
+        default=False, help_text="Part of it has finished, so it is not resized."
+    )
+    dropouts = models.PositiveIntegerField(default=0, help_text="Workers whose failure it has outlived.")
+
+    step_seconds = models.FloatField(null=True)
+    first_step_at = models.DateTimeField(null=True)
+    sampled_at = models.DateTimeField(null=True)
     step = models.BigIntegerField(null=True)
     resumed_step = models.BigIntegerField(null=True)
     checkpoint_step = models.BigIntegerField(null=True, help_text="The last step that this attempt saved.")
@@ -87,6 +95,7 @@ class Replica(models.Model):
     node_name = models.CharField(max_length=128)
     device_uuids = models.JSONField(default=list)
     state = models.CharField(max_length=16, choices=ReplicaState, default=ReplicaState.PENDING)
+    retired = models.BooleanField(default=False, help_text="It has left the gang, which runs on without it.")
 
     observation_json = models.JSONField(null=True, help_text="What its agent last said of it.")
     address = models.CharField(max_length=255, blank=True)
@@ -106,6 +115,7 @@ class Replica(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     started_at = models.DateTimeField(null=True)
     active_at = models.DateTimeField(null=True, help_text="Its last step, or the start of its silence.")
+    stopping_at = models.DateTimeField(null=True)
     noticed_at = models.DateTimeField(null=True)
     saved_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)

@@ -31,6 +31,8 @@ class Job(models.Model):
     spec_json = models.TextField(help_text="Text, because jsonb would reorder `env`, whose order matters.")
     priority = models.IntegerField(default=0)
     checkpoints = models.BooleanField(default=False)
+    resizes_in_place = models.BooleanField(default=False)
+    time_limit = models.FloatField(null=True, help_text="Seconds: the spec's, else its queue's.")
     key = models.CharField(max_length=32, default=new_key, editable=False)
     idempotency_key = models.CharField(max_length=255, blank=True)
 
@@ -54,6 +56,16 @@ class Job(models.Model):
     save_seconds = models.FloatField(default=0, help_text="The longest that it has needed to save and exit.")
     pool = models.CharField(max_length=128, blank=True, help_text="Where it must resume.")
     store = models.CharField(max_length=32, blank=True, help_text="The store that holds its checkpoints.")
+
+    # What the scheduler remembers of it; scheduler.core.JobView says what each means.
+    placed_at = models.DateTimeField(null=True)
+    gpu_seconds = models.FloatField(default=0)
+    restart_cost = models.FloatField(null=True)
+    speeds = models.JSONField(default=dict, help_text="By size: as declared, else as measured.")
+    missed_save = models.BooleanField(default=False)
+    target = models.PositiveIntegerField(null=True)
+    beneficiary = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
+    yielded_at = models.DateTimeField(null=True, help_text="When it gave way to `beneficiary`.")
 
     objects = JobQuerySet.as_manager()
 
@@ -106,6 +118,9 @@ class Role(models.Model):
     gpu_milli = models.BigIntegerField()
     cpu_milli = models.BigIntegerField()
     memory = models.BigIntegerField()
+    gpu_memory = models.BigIntegerField(default=0)
+    sizes = models.JSONField(null=True, help_text="The only sizes that work, if not all do.")
+    constraints = models.JSONField(null=True, help_text="GPU models, node labels and tolerations, if any.")
 
     class Meta:
         ordering = ["id"]

@@ -1,7 +1,29 @@
+from collections.abc import Callable
 from datetime import timedelta
 
 from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
+
+from muster import units
+
+_A_SECOND, _TEN_YEARS = MinValueValidator(timedelta(seconds=1)), MaxValueValidator(timedelta(days=3650))
+
+
+def validate_cpu(text: str) -> None:
+    _validate(units.parse_milli, text)
+
+
+def validate_memory(text: str) -> None:
+    _validate(units.parse_memory, text)
+
+
+def _validate(parse: Callable[[str], int], text: str) -> None:
+    try:
+        parse(text)
+    except ValueError as error:
+        raise ValidationError("%(problem)s.", params={"problem": error}) from None
 
 
 class Queue(models.Model):
@@ -15,8 +37,40 @@ class Queue(models.Model):
         help_text="Members may submit here and see each other's jobs; admins always may. "
         "A job runs as its agent's Unix account, so add only people you would trust with that.",
     )
+
+    quota = models.PositiveIntegerField(
+        default=0, help_text="GPUs guaranteed: it takes them back from borrowers."
+    )
+    borrow_limit = models.PositiveIntegerField(
+        null=True, blank=True, help_text="GPUs that it may hold beyond its quota. Empty: no limit."
+    )
+    weight = models.FloatField(
+        default=1,
+        validators=[MinValueValidator(0), MaxValueValidator(10**9)],
+        help_text="Its part of the GPUs that are lent, relative to other queues.",
+    )
+    user_limit = models.PositiveIntegerField(
+        null=True, blank=True, help_text="GPUs that one user may hold in it. Empty: no limit."
+    )
+    max_priority = models.IntegerField(null=True, blank=True, help_text="Empty: any.")
+    cpu_per_gpu = models.CharField(
+        max_length=32,
+        blank=True,
+        validators=[validate_cpu],
+        help_text="For replicas that ask for no CPU, such as 8.",
+    )
+    memory_per_gpu = models.CharField(
+        max_length=32,
+        blank=True,
+        validators=[validate_memory],
+        help_text="For replicas that ask for no memory, such as 64Gi.",
+    )
+    default_time_limit = models.DurationField(null=True, blank=True, validators=[_A_SECOND, _TEN_YEARS])
+    max_time_limit = models.DurationField(null=True, blank=True, validators=[_A_SECOND, _TEN_YEARS])
     max_grace = models.DurationField(
-        default=timedelta(hours=1), help_text="The longest that a job may take to save once told to stop."
+        default=timedelta(hours=1),
+        validators=[_A_SECOND, _TEN_YEARS],
+        help_text="The longest that a job may take to save once told to stop.",
     )
 
     class Meta:
@@ -24,3 +78,7 @@ class Queue(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    def clean(self) -> None:
+        if self.default_time_limit and self.max_time_limit and self.default_time_limit > self.max_time_limit:
+            raise ValidationError({"default_time_limit": "It is longer than the maximum."})

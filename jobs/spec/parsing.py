@@ -26,6 +26,8 @@ _WORDING = {
     "dict_type": "must be a mapping",
     "bool_parsing": "must be true or false",
     "bool_type": "must be true or false",
+    "list_type": "must be a list",
+    "float_parsing": "must be a number",
     "too_short": "must not be empty",
     "too_long": "may have at most {max_length} entries",
     "greater_than_equal": "must be {ge} or more",
@@ -94,7 +96,7 @@ def _conflicts(spec: JobSpec) -> Iterator[tuple[str, str]]:
     elastic = [name for name, role in roles.items() if role.replicas.elastic]
     for name in elastic[1:]:
         yield f"roles.{name}.replicas", f"only one role may have a range, and {elastic[0]} has; give a number"
-    if elastic and not spec.checkpoints and not framework.resizes_in_place(spec, elastic[0]):
+    if elastic and not spec.checkpoints and not framework.resizes_in_place(spec):
         problem = "a range needs `checkpoints: true`, because the job must save before it is resized"
         yield f"roles.{elastic[0]}.replicas", problem
     for name, role in roles.items():

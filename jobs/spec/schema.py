@@ -24,6 +24,8 @@ Size = Annotated[Whole, Field(ge=0, le=MAX_REPLICAS)]
 RoleName = Annotated[
     Text, matching(r"[a-z][a-z0-9_-]{0,31}", "up to 32 letters, digits, - and _, starting with a letter")
 ]
+Label = Annotated[Text, matching(r".{0,255}", "at most 255 characters on one line")]
+Speeds = dict[Annotated[Size, Field(ge=1)], Annotated[float, Field(ge=1e-9, le=1e12)]]
 VariableName = Annotated[Text, matching(r"[A-Za-z_][A-Za-z0-9_.-]*", "letters, digits and _")]
 # Error paths leave out whatever is in brackets, as they do pydantic's own "[key]".
 Command = Annotated[
@@ -47,11 +49,12 @@ class Section(BaseModel):
 
 
 class Replicas(Section):
-    """A fixed size, or a range with the size asked for."""
+    """A fixed size, or a range with the size asked for and perhaps the only sizes that work."""
 
     min: Size
     max: Size
     count: Size
+    sizes: Annotated[list[Size], Field(min_length=1, max_length=1000)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -59,6 +62,11 @@ class Replicas(Section):
         if isinstance(given, dict) and "min" in given and given.get("count") is None:
             return given | {"count": given["min"]}
         return given
+
+    @field_validator("sizes")
+    @classmethod
+    def _ascending(cls, sizes: list[int] | None) -> list[int] | None:
+        return sizes and sorted(set(sizes))
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -68,6 +76,10 @@ class Replicas(Section):
             raise ValueError(f"count ({self.count}) must lie between min ({self.min}) and max ({self.max})")
         if self.min == 0 < self.max:
             raise ValueError("a range must start at 1 or more")
+        if self.sizes and (
+            (self.sizes[0], self.sizes[-1]) != (self.min, self.max) or self.count not in self.sizes
+        ):
+            raise ValueError(f"sizes must run from min ({self.min}) to max ({self.max}), and include count")
         return self
 
     @model_serializer(mode="wrap")
@@ -89,12 +101,26 @@ def _fixed_or_range(given: Any) -> Any:
     return {"min": given, "max": given}
 
 
+def _one_or_many(given: Any) -> Any:
+    return given if isinstance(given, list) else [given]
+
+
 class Resources(Section):
     """What one replica needs. What is absent takes the queue's default, else is not reserved."""
 
     gpu: Gpu | None = None
     cpu: Cpu | None = None
     memory: Memory | None = None
+    gpu_memory: Memory | None = None
+    gpu_model: (
+        Annotated[list[Label], BeforeValidator(_one_or_many), Field(min_length=1, max_length=100)] | None
+    ) = None
+
+    @model_validator(mode="after")
+    def _gpu_is_asked_for(self) -> Self:
+        if (self.gpu_memory or self.gpu_model) and not self.gpu:
+            raise ValueError("gpu_memory and gpu_model describe a GPU; add `gpu: 1`, or a fraction")
+        return self
 
 
 class RoleSpec(Section):
@@ -104,6 +130,8 @@ class RoleSpec(Section):
     command: Command | None = None
     env: dict[VariableName, Text] = {}
     resources: Resources = Resources()
+    node_labels: Annotated[dict[Label, Label], Field(max_length=100)] | None = None
+    tolerations: Annotated[list[Label], Field(max_length=100)] | None = None
 
 
 class Termination(Section):
@@ -123,6 +151,8 @@ class JobSpec(Section):
     suspend: bool = False
     wait_for_nodes: bool = False
     termination: Termination = Termination()
+    speed: Annotated[Speeds, Field(min_length=1, max_length=1000)] | None = None
+    fixed_batch: bool = True
     start_timeout: Timeout = 600.0
     hang_timeout: Timeout | None = None
     silence_timeout: Timeout | None = None
@@ -135,7 +165,9 @@ class JobSpec(Section):
     def _lower_case_names(cls, roles: Any) -> Any:
         if not isinstance(roles, dict):
             return roles
-        lowered: dict[str, Any] = {str(name).lower(): {} if role is None else role for name, role in roles.items()}
+        lowered: dict[str, Any] = {
+            str(name).lower(): {} if role is None else role for name, role in roles.items()
+        }
         if len(lowered) < len(roles):
             raise ValueError("two roles differ only in case; rename one")
         return lowered
@@ -146,6 +178,10 @@ class JobSpec(Section):
         place = {"chief": 0, "master": 0, "launcher": 0, "worker": 1}
         names = sorted(self.roles, key=lambda name: (place.get(name, 2), name))
         return {name: self.roles[name] for name in names if self.roles[name].replicas.max}
+
+    @property
+    def elastic_role(self) -> str | None:
+        return next((name for name, role in self.roles.items() if role.replicas.elastic), None)
 
     def as_json(self) -> dict[str, Any]:
         """The canonical form, which reads back as the same spec."""

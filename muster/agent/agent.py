@@ -11,7 +11,7 @@ from muster.agent.connection import Connection
 from muster.agent.drivers.base import Driver
 from muster.agent.shipping import LogShipper
 from muster.errors import MusterError, UnreachableError
-from muster.protocol import HEARTBEAT_SECONDS, LeaveCause, Leaving, Observation, Order, Report, Stage
+from muster.protocol import HEARTBEAT_SECONDS, LeaveCause, Leaving, Observation, Order, Reading, Report, Stage
 from muster.transport import ApiError
 
 # Progress files and hang timers change without a wake-up.
@@ -32,6 +32,7 @@ class Agent:
         self._run = secrets.token_hex(16)
         self._orders: dict[str, Order] | None = None  # None until the server has been heard
         self._leaving: Leaving | None = None
+        self._readings: list[Reading] = []
         self._sequence = 0
         self._reported: Report | None = None
 
@@ -67,6 +68,10 @@ class Agent:
         self._leaving = leaving
         self._driver.wake()
 
+    def note_readings(self, readings: list[Reading]) -> None:
+        """They go with the next report."""
+        self._readings = readings
+
     def _take_turn(self) -> None:
         with self._lock:
             observations = self._driver.observe()
@@ -95,10 +100,11 @@ class Agent:
             inventory=self._driver.inventory(),
             replicas=[seen for seen in observations if seen.stage != Stage.PREPARING],
             leaving=self._leaving,
+            readings=self._readings,
         )
         if _is_due(report, self._reported):
             self._connection.report(report)
-            self._reported = report
+            self._reported, self._readings = report, []
         if not self.joined.is_set():
             self.joined.set()
             threading.Thread(target=self._poll, name="poll", daemon=True).start()

@@ -2,11 +2,15 @@
 
 import logging
 import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import pynvml
 
-from muster.protocol import DeviceInfo
+from muster.protocol import DeviceInfo, Reading
 
+READING_SECONDS = 15.0
 logger = logging.getLogger(__name__)
 
 
@@ -41,3 +45,21 @@ def _describe(index: int) -> DeviceInfo | None:
     except pynvml.NVMLError:
         memory = 0  # a GPU that shares the host's memory reports none
     return DeviceInfo(uuid=uuid, model=model, memory=memory)
+
+
+def watch_gpus(uuids: Sequence[str], note: Callable[[list[Reading]], None]) -> None:
+    """For a thread of its own: on a sick GPU, a call to NVML may never return."""
+    pynvml.nvmlInit()
+    while True:
+        note([read_gpu(uuid) for uuid in uuids])
+        time.sleep(READING_SECONDS)
+
+
+def read_gpu(uuid: str) -> Reading:
+    utilisation = memory_used = None
+    with suppress(pynvml.NVMLError):
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        with suppress(pynvml.NVMLError):  # not supported under MIG
+            utilisation = min(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu, 100)
+        memory_used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+    return Reading(uuid=uuid, utilisation=utilisation, memory_used=memory_used)

@@ -6,9 +6,9 @@ import re
 import secrets
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -16,7 +16,7 @@ import psutil
 from muster.agent.agent import Agent
 from muster.agent.connection import Connection
 from muster.agent.drivers.process.driver import ProcessDriver
-from muster.agent.gpus import discover_gpus
+from muster.agent.gpus import discover_gpus, watch_gpus
 from muster.agent.network import Network
 from muster.agent.notices import watch_platform
 from muster.errors import RefusedError
@@ -42,6 +42,9 @@ class Host:
     memory: int | None = None
     pool: str = "default"
     shared: Path | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: Sequence[str] = ()
+    rack: str = ""
     platform: str | None = None
     passed_variables: Sequence[str] = ()
 
@@ -62,6 +65,10 @@ def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
         if host.platform:
             arguments = (PLATFORMS[host.platform](), agent.announce)
             threading.Thread(target=watch_platform, args=arguments, name="platform", daemon=True).start()
+        if real := [gpu.uuid for node in inventory.nodes for gpu in node.devices if not gpu.simulated]:
+            threading.Thread(
+                target=watch_gpus, args=(real, agent.note_readings), name="gpus", daemon=True
+            ).start()
         yield agent
 
 
@@ -84,6 +91,9 @@ def describe_nodes(host: Host) -> list[NodeInfo]:
                 cpu_milli=1000 * len(os.sched_getaffinity(0)) if host.cpu_milli is None else host.cpu_milli,
                 memory=psutil.virtual_memory().total if host.memory is None else host.memory,
                 devices=devices,
+                labels=dict(host.labels),
+                taints=list(host.taints),
+                rack=host.rack,
             )
         )
     return nodes

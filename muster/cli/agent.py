@@ -43,6 +43,11 @@ def join(
     ] = None,
     cpus: Annotated[str | None, Option(metavar="N", help="CPUs a node.")] = None,
     memory: Annotated[str | None, Option(metavar="Q", help="Memory a node, such as 64Gi.")] = None,
+    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="For jobs' node_labels.")] = None,
+    taint: Annotated[
+        list[str] | None, Option(metavar="KEY[=VALUE]", help="Keeps out jobs that do not tolerate it.")
+    ] = None,
+    rack: Annotated[str | None, Option(help="Gangs are kept within one rack where they can be.")] = None,
     platform: Annotated[
         str | None, Option(metavar="gce|aws|azure", help="Watch for this cloud's notices.")
     ] = None,
@@ -70,6 +75,9 @@ def join(
         memory=_parsed("--memory", memory, units.parse_memory),
         pool=_checked_name("--pool", pool),
         shared=shared and shared.absolute(),
+        labels=dict(_checked_pair("--label", pair).partition("=")[::2] for pair in label or ()),
+        taints=[_checked_pair("--taint", pair) for pair in taint or ()],
+        rack=_checked_name("--rack", rack) if rack else "",
         platform=platform,
         passed_variables=pass_env or (),
     )
@@ -103,6 +111,14 @@ def _checked_name(flag: str, name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
         raise RefusedError(f"{flag} takes up to 100 letters, digits, dots and dashes; not {name!r}.")
     return name
+
+
+def _checked_pair(flag: str, pair: str) -> str:
+    if not re.fullmatch(r"[\w./-]{1,120}(=[\w./ -]{0,120})?", pair):
+        raise RefusedError(
+            f"{flag} takes KEY=VALUE, in letters, digits, dots, dashes and slashes; not {pair!r}."
+        )
+    return pair
 
 
 def _parsed(flag: str, text: str | None, parse: Callable[[str], int]) -> Any:

@@ -36,9 +36,9 @@ for _name, _summary in HANDED_OVER.items():
 # Whatever follows the program's name is the program's.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for _command in (
-    *(run.submit, jobs.ps, jobs.status, logs.logs, jobs.wait, jobs.events),
-    *(control.cancel, control.preempt, control.suspend, control.resume, control.scale),
-    *(jobs.usage, nodes.nodes, nodes.drain, nodes.undrain, access.dashboard),
+    *(run.submit, jobs.ps, jobs.status, jobs.why, logs.logs, jobs.wait, jobs.events),
+    *(control.cancel, control.preempt, control.suspend, control.resume, control.scale, control.priority),
+    *(jobs.usage, jobs.queues, nodes.nodes, nodes.drain, nodes.undrain, access.dashboard),
 ):
     app.command()(_command)
 app.add_typer(nodes.node, name="node")

@@ -45,6 +45,15 @@ def scale(
     _show(Client().scale(job, None if replicas == "auto" else int(replicas), role=role), as_json)
 
 
+def priority(
+    job: JobId,
+    value: Annotated[int, Argument(metavar="N", help="Higher goes first.")],
+    as_json: AsJson = False,
+) -> None:
+    """Change a job's priority. Put -- before a negative one."""
+    _show(Client().set_priority(job, value), as_json)
+
+
 def _show(job: Object, as_json: bool) -> None:
     if as_json:
         print_json(job)

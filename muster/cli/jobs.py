@@ -13,6 +13,7 @@ from muster.cli.output import (
     exit_code,
     note,
     percent,
+    print_answer,
     print_json,
     print_table,
     summary,
@@ -111,6 +112,11 @@ def _replica_row(replica: Object) -> tuple[object, ...]:
     )
 
 
+def why(job: JobId, as_json: AsJson = False) -> None:
+    """Say why a job waits, its place in line, when it should start, and what would start now."""
+    print_answer(Client().why(job), as_json)
+
+
 def wait(
     job: JobId,
     timeout: Annotated[str | None, Option(metavar="TIME", help="Give up after this long.")] = None,
@@ -142,6 +148,16 @@ def events(job: JobId, as_json: AsJson = False) -> None:
         (f"{datetime.fromisoformat(e['at']).astimezone():%F %T}", e["actor"], e["message"]) for e in found
     ]
     print_table(("TIME", "ACTOR", "MESSAGE"), rows)
+
+
+def queues(as_json: AsJson = False) -> None:
+    """List the queues against their quotas, in GPUs."""
+    found = Client().queues()
+    columns = ("name", "used", "quota", "borrow_limit", "user_limit", "weight", "running", "waiting")
+    if as_json:
+        print_json(found)
+    else:
+        print_table([c.replace("_", " ").upper() for c in columns], [[q[c] for c in columns] for q in found])
 
 
 def usage(

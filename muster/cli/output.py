@@ -56,6 +56,23 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> No
     Console().print(table)
 
 
+def print_answer(answer: Object, as_json: bool) -> None:
+    """Why a job waits, or would."""
+    if as_json:
+        print_json(answer)
+        return
+    print(one_line(answer["reason"]))
+    if answer["place_in_line"]:
+        estimate = (
+            answer["start_estimate"]
+            and f"{datetime.fromisoformat(answer['start_estimate']).astimezone():%F %T}"
+        )
+        print(f"Place in line: {answer['place_in_line']}")
+        print(f"Expected start: {estimate or 'unknown'}")
+    if answer["would_start"]:
+        print(one_line(answer["would_start"]))
+
+
 def summary(job: Object) -> str:
     return one_line(f"Job {job['id']} {job['state']}: {job['reason']}")
 

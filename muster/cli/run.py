@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from muster.cli.logs import follow
-from muster.cli.output import AsJson, exit_code, note, print_json, summary
+from muster.cli.output import AsJson, exit_code, note, print_answer, print_json, summary
 from muster.client import Client, Object
 from muster.errors import RefusedError
 from muster.units import about_memory, counted
@@ -28,6 +28,10 @@ def run(
     gpus: Annotated[str | None, Option(metavar="G", help="GPUs for each replica; may be a fraction.")] = None,
     cpus: Annotated[str | None, Option(metavar="N", help="CPUs for each replica.")] = None,
     memory: Annotated[str | None, Option(metavar="Q", help="Memory for each replica, such as 16Gi.")] = None,
+    gpu_memory: Annotated[str | None, Option(metavar="Q", help="Memory needed on each GPU.")] = None,
+    gpu_model: Annotated[list[str] | None, Option(help="As `muster nodes` shows it; may repeat.")] = None,
+    node_label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only nodes with it.")] = None,
+    tolerate: Annotated[list[str] | None, Option(metavar="TAINT", help="Also nodes with this taint.")] = None,
     framework: Annotated[
         str | None, Option(metavar="F", help="Whose variables to set, such as pytorch.")
     ] = None,
@@ -65,7 +69,15 @@ def run(
         # The caller's shell has had its turn at `$$` already.
         "command": command[0] if _is_script(command) else [word.replace("$$", "$$$$") for word in command],
         "env": _variables(env or []),
-        "resources": {"gpu": gpus, "cpu": cpus, "memory": memory},
+        "resources": {
+            "gpu": gpus,
+            "cpu": cpus,
+            "memory": memory,
+            "gpu_memory": gpu_memory,
+            "gpu_model": gpu_model,
+        },
+        "node_labels": node_label and dict(pair.partition("=")[::2] for pair in node_label),
+        "tolerations": tolerate,
     }
     spec: dict[str, Any] = {
         "name": name or _name_of(command),
@@ -100,6 +112,7 @@ def submit(
     file: Annotated[
         Path, Argument(metavar="FILE", allow_dash=True, help="A job spec in YAML or JSON; - for stdin.")
     ],
+    dry_run: Annotated[bool, Option("--dry-run", help="Submit nothing; say when it would start.")] = False,
     upload: Annotated[Path | None, Option(metavar="DIR", help="Upload this directory and run in it.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -110,6 +123,9 @@ def submit(
     except OSError as error:
         raise RefusedError(f"Cannot read {file}: {error.strerror}.") from None
     client = Client()
+    if dry_run:
+        print_answer(client.dry_run(spec), as_json)
+        return
     _print_submitted(client.submit(spec, code=_upload(client, upload) if upload else None), as_json)
 
 

@@ -9,6 +9,7 @@ from jobs.audit import Actor, record
 from jobs.models import Attempt, Job, Replica, Setback
 from jobs.states import AttemptState, Outcome, move
 from scheduler import ledger
+from scheduler.actions.placing import bank_service
 from scheduler.actions.quarantine import weigh_attempt
 from scheduler.models import Preemption, PreemptionCause
 from scheduler.recovery import next_step
@@ -37,11 +38,15 @@ def end_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica], *, acto
     record("attempt.ended", message, actor=actor, job=job)
     ledger.write(job, attempt, replicas)
     _complete_preemption(job, attempt, replicas, ran, now)
+    bank_service(job, attempt, now)
 
     job.run_seconds += ran
     job.failures += verdict.setback == Setback.FAILURE
     job.save_seconds = max(job.save_seconds, _time_taken_to_save(job, attempt, replicas))
-    job.save(update_fields=["run_seconds", "failures", "save_seconds"])
+    if not attempt.setback and any(replica.signalled for replica in replicas):
+        unsaved = attempt.checkpoint_step is None or attempt.checkpoint_step != attempt.step
+        job.missed_save = unsaved and any(replica.killed for replica in replicas)
+    job.save(update_fields=["run_seconds", "failures", "save_seconds", "missed_save"])
     step = next_step(job, attempt, now)
     move(job, step.state, reason=step.reason, **step.fields)
     record(f"job.{step.state}", step.reason, actor=actor, job=job)
@@ -70,7 +75,7 @@ def _time_taken_to_save(job: Job, attempt: Attempt, replicas: Sequence[Replica])
 def _complete_preemption(
     job: Job, attempt: Attempt, replicas: Sequence[Replica], ran: float, now: datetime
 ) -> None:
-    preemption = attempt.preemptions.filter(exited_at=None).first()
+    preemption = attempt.preemptions.filter(in_place=False).first()
     if preemption is None:
         if attempt.setback != Setback.RESTART:
             return

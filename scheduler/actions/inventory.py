@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.states import Conflict
-from muster.protocol import HEARTBEAT_SECONDS, Inventory, NodeInfo
+from muster.protocol import HEARTBEAT_SECONDS, Inventory, NodeInfo, Reading
 from muster.units import counted
 from scheduler.actions.nodes import change_state
 from scheduler.models import Agent, Device, Node, NodeState
@@ -14,6 +14,7 @@ from scheduler.wakeups import wake_cycle
 
 # An agent that has lost its state may take its nodes back once its former self has been this quiet.
 TAKEOVER_AFTER = timedelta(seconds=3 * HEARTBEAT_SECONDS)
+IDLE_PERCENT = 5
 
 
 class NotYours(Exception):
@@ -33,6 +34,7 @@ def sync_inventory(agent: Agent, inventory: Inventory, *, actor: Actor) -> None:
         _claim(node, agent)
         news = "reported its resources" if node.pk else "joined"
         node.address, node.capabilities = info.address, info.capabilities
+        node.labels, node.taints, node.rack = info.labels, info.taints, info.rack
         node.cpu_milli, node.memory = info.cpu_milli, info.memory
         node.pool, node.store, node.store_path = inventory.pool, inventory.store.id, inventory.store.path
         node.save()
@@ -40,6 +42,19 @@ def sync_inventory(agent: Agent, inventory: Inventory, *, actor: Actor) -> None:
         message = f"{node} {news}: {counted(len(info.devices), 'GPU')}, at {node.address}."
         record("node.joined", message, actor=actor, node=node.name)
     wake_cycle()
+
+
+def note_readings(agent: Agent, readings: list[Reading]) -> None:
+    by_uuid = {reading.uuid: reading for reading in readings}
+    devices = list(Device.objects.filter(node__agent=agent, uuid__in=by_uuid))
+    for device in devices:
+        device.utilisation, device.memory_used = (
+            by_uuid[device.uuid].utilisation,
+            by_uuid[device.uuid].memory_used,
+        )
+        idle = device.utilisation is not None and device.utilisation < IDLE_PERCENT
+        device.idle_since = (device.idle_since or timezone.now()) if idle else None
+    Device.objects.bulk_update(devices, ["utilisation", "memory_used", "idle_since"])
 
 
 def _claim(node: Node, agent: Agent) -> None:

@@ -6,10 +6,11 @@ from jobs.audit import Actor, record
 from jobs.models import Job, Role
 from jobs.spec.errors import SpecError
 from jobs.states import Conflict, Goal, JobState, Outcome, move
-from muster.units import counted
+from muster.units import counted, listed
 from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.resizing import restart_at
 from scheduler.actions.stopping import interrupt, stop_attempt
-from scheduler.actions.submit import JUST_QUEUED
+from scheduler.actions.submit import JUST_QUEUED, check_priority
 from scheduler.models import PreemptionCause
 from scheduler.snapshot import why_it_never_fits
 from scheduler.verdict import Verdict
@@ -78,9 +79,13 @@ def scale(job_id: int, replicas: int | None, *, role_name: str | None = None, ac
         _require_live(job, "scaled", cancelling_too=True)
         roles = list(job.roles.all())
         role = _role_to_scale(roles, role_name)
-        if replicas is not None and not role.min <= replicas <= role.max:
-            bounds = f"{role.min} to {role.max}" if role.min < role.max else f"exactly {role.min}"
-            raise SpecError({"replicas": f"{replicas} is out of range; the spec gives {role} {bounds}"})
+        if replicas is not None and replicas not in (role.sizes or range(role.min, role.max + 1)):
+            allowed = (
+                listed(role.sizes or [role.min])
+                if role.sizes or role.min == role.max
+                else f"{role.min} to {role.max}"
+            )
+            raise SpecError({"replicas": f"{replicas} is out of range; the spec allows {role} {allowed}"})
         role.pinned = replicas is not None
         role.count = job.spec.roles[role.name].replicas.count if replicas is None else replicas
         if not job.spec.wait_for_nodes and (why := why_it_never_fits(job, roles)):
@@ -89,9 +94,23 @@ def scale(job_id: int, replicas: int | None, *, role_name: str | None = None, ac
         size = f"to {counted(role.count, role.name)}" if role.pinned else "as the scheduler sees fit"
         reason = f"Scaled {size} by {actor.name}."
         record("job.scaled", reason, actor=actor, job=job)
-        attempt = live_attempt(job)
-        if attempt and role.pinned and attempt.replicas.filter(role=role.name).count() != role.count:
-            interrupt(job, attempt, PreemptionCause.SCALE, reason, actor=actor)
+        # The cycle does this for a job that resizes in place.
+        attempt = live_attempt(job) if role.pinned and not job.resizes_in_place else None
+        if attempt and attempt.replicas.filter(role=role.name).count() != role.count:
+            restart_at(job, attempt, role.count, PreemptionCause.SCALE, reason, actor=actor)
+        wake_cycle()
+    return job
+
+
+def set_priority(job_id: int, priority: int, *, actor: Actor) -> Job:
+    with locked_job(job_id) as job:
+        _require_live(job, "given another priority")
+        check_priority(priority, job.queue)
+        record(
+            "job.prioritised", f"Priority changed from {job.priority} to {priority}.", actor=actor, job=job
+        )
+        job.priority = priority
+        job.save(update_fields=["priority"])
         wake_cycle()
     return job
 
@@ -113,6 +132,6 @@ def _require_live(job: Job, done_to_it: str, *, cancelling_too: bool = False) ->
 
 
 def _set_goal(job: Job, goal: Goal, reason: str, actor: Actor) -> None:
-    job.goal, job.reason = goal, reason
-    job.save(update_fields=["goal", "reason"])
+    job.goal, job.reason, job.target = goal, reason, None
+    job.save(update_fields=["goal", "reason", "target"])
     record(f"job.asked_to_{goal}", reason, actor=actor, job=job)

@@ -13,7 +13,8 @@ from jobs.states import LIVE_REPLICA_STATES, AttemptState, Conflict
 from scheduler.actions.locking import live_attempt, locked_job
 from scheduler.actions.replicas import abandon
 from scheduler.actions.stopping import interrupt
-from scheduler.models import Node, NodeState, Placement, PreemptionCause
+from scheduler.actions.workers import dismiss_workers, is_expendable
+from scheduler.models import Device, Node, NodeState, Placement, PreemptionCause
 from scheduler.wakeups import wake_cycle
 
 
@@ -57,6 +58,16 @@ def remove(node: Node, *, actor: Actor) -> None:
             raise Conflict(f"{node} is {node.state}; only a lost node can be removed.")
 
 
+def set_device_disabled(device: Device, disabled: bool, *, actor: Actor) -> None:
+    """A disabled GPU gets no new work. What runs on it runs on."""
+    with transaction.atomic():
+        if Device.objects.filter(pk=device.pk).exclude(disabled=disabled).update(disabled=disabled):
+            done = "disabled" if disabled else "enabled"
+            message = f"GPU {device.index} of {device.node} ({device}) is {done}."
+            record(f"device.{done}", message, actor=actor, node=device.node.name)
+            wake_cycle()
+
+
 def change_state(nodes: QuerySet[Node], to: NodeState, what: str, *, actor: Actor) -> int:
     """Call within a transaction. Returns how many nodes changed."""
     changing = list(nodes.exclude(state=to).select_for_update(no_key=True, of=["self"]).order_by("pk"))
@@ -78,15 +89,20 @@ def evacuate(
     deadline: datetime | None = None,
 ) -> None:
     """Preempts jobs on nodes that are already closed: those that lose nothing by it, or `everything`."""
-    replicas = live_replicas().filter(placement__node__in=nodes).exclude(attempt__state=AttemptState.STOPPING)
+    replicas = (
+        live_replicas()
+        .filter(placement__node__in=nodes, retired=False)
+        .exclude(attempt__state=AttemptState.STOPPING)
+    )
     for job_id, attempt_id in sorted(set(replicas.values_list("attempt__job", "attempt"))):
         with locked_job(job_id) as job:
             attempt = live_attempt(job)
-            if (
-                attempt
-                and attempt.pk == attempt_id
-                and (everything or job.checkpoints or not attempt.released_at)
-            ):
+            if attempt is None or attempt.pk != attempt_id:
+                continue
+            here = list(replicas.filter(attempt=attempt))
+            if attempt.released_at and all(is_expendable(job, replica) for replica in here):
+                dismiss_workers(job, attempt, here, cause, reason, actor=actor)
+            elif everything or job.checkpoints or not attempt.released_at:
                 interrupt(job, attempt, cause, reason, actor=actor, deadline=deadline)
 
 

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.db.models import Sum
 from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.models import Attempt, Job, Replica
-from jobs.states import Conflict, JobState, move
+from jobs.states import UNRELEASED_STATES, Conflict, JobState, ReplicaState, move, move_all
 from muster.units import counted
 from scheduler.actions.locking import locked_job
 from scheduler.core import WHOLE_GPU, Slot, Start
@@ -30,7 +30,13 @@ def start_attempt(start: Start, *, actor: Actor) -> Attempt:
         nodes = place(attempt, slots, ranks=range(len(slots)))
         gang = f"{counted(len(slots), 'replica')} on {counted(len(nodes), 'node')}"
         move(
-            job, JobState.STARTING, attempt_count=attempt.number, reason=f"Preparing {gang}.", not_before=None
+            job,
+            JobState.STARTING,
+            attempt_count=attempt.number,
+            reason=f"Preparing {gang}.",
+            not_before=None,
+            placed_at=now,
+            target=None,
         )
         record("attempt.placed", f"Attempt {attempt.number}: placed {gang}.", actor=actor, job=job)
     return attempt
@@ -40,7 +46,9 @@ def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list
     """Makes a replica for each slot, once their nodes are locked and found to have the room."""
     locked = Node.objects.select_for_update(no_key=True).filter(pk__in={slot.node for slot in slots})
     nodes = {node.pk: node for node in locked.order_by("pk")}
-    uuids = dict(Device.objects.filter(node__in=nodes, present=True).values_list("pk", "uuid"))
+    uuids = dict(
+        Device.objects.filter(node__in=nodes, present=True, disabled=False).values_list("pk", "uuid")
+    )
     _recheck(slots, nodes, uuids)
     replicas = Replica.objects.bulk_create(
         Replica(
@@ -60,6 +68,7 @@ def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list
             gpu_milli=slot.demand.gpu_milli,
             cpu_milli=slot.demand.cpu_milli,
             memory=slot.demand.memory,
+            gpu_memory=slot.demand.gpu_memory,
         )
         for replica, slot in zip(replicas, slots, strict=True)
     )
@@ -70,6 +79,24 @@ def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list
     )
     wake_agents(attempt)
     return list(nodes.values())
+
+
+def bank_service(job: Job, attempt: Attempt, now: datetime) -> None:
+    """Adds what the gang has used since it was placed to the job's account. Call before the gang changes."""
+    gang = Placement.objects.filter(replica__attempt=attempt, replica__retired=False)
+    gpus = (gang.aggregate(milli=Sum("gpu_milli"))["milli"] or 0) / WHOLE_GPU
+    job.gpu_seconds += gpus * (now - (job.placed_at or now)).total_seconds()
+    job.placed_at = now
+    job.save(update_fields=["gpu_seconds", "placed_at"])
+
+
+def stop_replicas(replicas: Collection[Replica], now: datetime) -> None:
+    """Those still at the barrier have no process, so their room is free at once."""
+    unreleased = [replica for replica in replicas if replica.state in UNRELEASED_STATES]
+    move_all(unreleased, ReplicaState.UNSTARTED, ended_at=now)
+    release_room(unreleased)
+    running = [replica for replica in replicas if replica.state == ReplicaState.RUNNING]
+    move_all(running, ReplicaState.STOPPING, stopping_at=now)
 
 
 def release_room(replicas: Collection[Replica]) -> None:

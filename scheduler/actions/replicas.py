@@ -8,12 +8,13 @@ from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.logs import Log
-from jobs.models import Attempt, Job, Replica
+from jobs.models import Replica
 from jobs.states import UNRELEASED_STATES, ReplicaState, move
 from muster.protocol import Exit, Observation, Stage
 from muster.units import listed
 from scheduler.actions.locking import live_attempt, locked_job
 from scheduler.actions.placing import release_room
+from scheduler.actions.progress import note_progress
 from scheduler.actions.stopping import review
 from scheduler.wakeups import wake_agents, wake_barrier
 
@@ -42,7 +43,7 @@ def observe(job_id: int, observations: Mapping[str, Observation], clock: Clock, 
                 move(replica, ReplicaState.REGISTERED, **seen.registration.model_dump())
                 registered.append(replica)
             troubled |= seen.stalled_since is not None or seen.silent_since is not None
-        _note_progress(job, attempt, replicas)
+        note_progress(job, attempt, replicas)
         if registered:
             record("replica.registered", f"{listed(registered)} registered.", actor=actor, job=job)
             wake_barrier(attempt)
@@ -120,24 +121,6 @@ def _record_exit(replica: Replica, exit: Exit, clock: Clock) -> None:
         last_lines=last_lines,
         ended_at=_when(replica, exit.at, clock),
     )
-
-
-def _note_progress(job: Job, attempt: Attempt, replicas: list[Replica]) -> None:
-    reports = [progress for replica in replicas if (progress := replica.progress)]
-    for progress in reports:
-        attempt.step = max(attempt.step or 0, progress.step)
-        attempt.resumed_step = max(attempt.resumed_step or 0, progress.resumed_step)
-        if progress.saved_step is not None:
-            job.checkpoint_step = attempt.checkpoint_step = max(
-                attempt.checkpoint_step or 0, progress.saved_step
-            )
-        # Agreeing on a step takes up to two of them, and then comes the save.
-        job.save_seconds = max(
-            job.save_seconds, (progress.save_seconds or 0) + 2 * (progress.step_seconds or 0)
-        )
-    if reports:
-        attempt.save(update_fields=["step", "resumed_step", "checkpoint_step"])
-        job.save(update_fields=["checkpoint_step", "save_seconds"])
 
 
 def _ending(replica: Replica) -> str:

@@ -6,9 +6,10 @@ from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.models import Attempt, Job, Setback
-from jobs.states import UNRELEASED_STATES, AttemptState, JobState, Outcome, ReplicaState, move, move_all
+from jobs.states import AttemptState, JobState, Outcome, move
 from scheduler.actions.ending import end_attempt
-from scheduler.actions.placing import release_room
+from scheduler.actions.placing import stop_replicas
+from scheduler.actions.workers import review_workers
 from scheduler.models import Preemption, PreemptionCause
 from scheduler.verdict import Verdict, judge
 from scheduler.wakeups import wake_agents
@@ -16,22 +17,23 @@ from scheduler.wakeups import wake_agents
 # The rest of a broken gang cannot save, and may be stuck in a collective.
 BROKEN_GANG_GRACE = 10.0
 INTERPRETER_EXIT_SECONDS = 3.0
-_OUTCOMES = {
-    PreemptionCause.SCALE: Outcome.RESIZED,
-    PreemptionCause.SHRINK: Outcome.RESIZED,
-    PreemptionCause.GROW: Outcome.RESIZED,
-    PreemptionCause.TIME_LIMIT: Outcome.TIMED_OUT,
-}
 
 
 def review(job: Job, attempt: Attempt, *, actor: Actor) -> None:
     """Draws the consequences of what has happened to an attempt's replicas."""
     replicas = list(attempt.replicas.all())
+    if job.resizes_in_place:
+        review_workers(job, attempt, replicas, actor=actor)
     if attempt.state == AttemptState.STOPPING:
         if not any(replica.is_live for replica in replicas):
             end_attempt(job, attempt, replicas, actor=actor)
     elif verdict := judge(job, replicas):
         stop_attempt(job, attempt, verdict, actor=actor)
+    elif not attempt.winding_down and any(
+        not replica.is_live and not replica.retired for replica in replicas
+    ):
+        attempt.winding_down = True
+        attempt.save(update_fields=["winding_down"])
 
 
 def interrupt(
@@ -41,6 +43,7 @@ def interrupt(
     reason: str,
     *,
     actor: Actor,
+    outcome: Outcome = Outcome.PREEMPTED,
     beneficiary: int | None = None,
     deadline: datetime | None = None,
 ) -> None:
@@ -58,7 +61,7 @@ def interrupt(
         noticed_at=now,
         deadline=min(end_of_grace, deadline or end_of_grace),
     )
-    stop_attempt(job, attempt, Verdict(_OUTCOMES.get(cause, Outcome.PREEMPTED), reason), actor=actor)
+    stop_attempt(job, attempt, Verdict(outcome, reason), actor=actor)
 
 
 def stop_attempt(job: Job, attempt: Attempt, verdict: Verdict, *, actor: Actor) -> None:
@@ -81,13 +84,7 @@ def stop_attempt(job: Job, attempt: Attempt, verdict: Verdict, *, actor: Actor) 
         deadline=None,
     )
     move(job, JobState.STOPPING, reason=verdict.reason)
-    replicas = list(attempt.replicas.all())
-    unreleased = [replica for replica in replicas if replica.state in UNRELEASED_STATES]
-    move_all(unreleased, ReplicaState.UNSTARTED, ended_at=now)
-    release_room(unreleased)
-    move_all(
-        [replica for replica in replicas if replica.state == ReplicaState.RUNNING], ReplicaState.STOPPING
-    )
+    stop_replicas(list(attempt.replicas.all()), now)
     record("attempt.stopping", f"Stopping attempt {attempt.number}. {verdict.reason}", actor=actor, job=job)
     wake_agents(attempt)
     review(job, attempt, actor=actor)

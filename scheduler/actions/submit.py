@@ -3,13 +3,15 @@
 from django.db import IntegrityError, transaction
 
 from jobs.audit import Actor, record
+from jobs.frameworks import FRAMEWORKS
 from jobs.launch import preparation
 from jobs.models import Job, Queue, Role
 from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, Goal, JobState
 from jobs.uploads import upload_path
-from muster.units import format_duration
+from muster.units import format_duration, parse_memory, parse_milli
+from scheduler.core import WHOLE_GPU
 from scheduler.snapshot import why_it_never_fits
 from scheduler.wakeups import wake_cycle
 
@@ -44,6 +46,9 @@ def admissible(spec: JobSpec, actor: Actor) -> tuple[Job, list[Role]]:
         spec_json=spec.model_dump_json(exclude_none=True),
         priority=spec.priority,
         checkpoints=spec.checkpoints,
+        resizes_in_place=FRAMEWORKS[spec.framework].resizes_in_place(spec),
+        time_limit=_time_limit(spec, queue),
+        speeds={str(size): speed for size, speed in (spec.speed or {}).items()},
         state=JobState.SUSPENDED if spec.suspend else JobState.QUEUED,
         goal=Goal.SUSPEND if spec.suspend else Goal.RUN,
         reason="Submitted suspended; resume it to run it." if spec.suspend else JUST_QUEUED,
@@ -67,20 +72,47 @@ def _queue(spec: JobSpec, actor: Actor) -> Queue:
         raise SpecError({"queue": f"you have no queue named {spec.queue[:64]!r}; {remedy}"})
     if spec.termination.grace > (cap := queue.max_grace.total_seconds()):
         raise SpecError({"termination.grace": f"queue {queue} allows at most {format_duration(cap)}"})
+    check_priority(spec.priority, queue)
     return queue
 
 
+def check_priority(priority: int, queue: Queue) -> None:
+    if queue.max_priority is not None and priority > queue.max_priority:
+        raise SpecError({"priority": f"queue {queue} allows at most {queue.max_priority}"})
+
+
+def _time_limit(spec: JobSpec, queue: Queue) -> float | None:
+    default, most = (
+        limit and limit.total_seconds() for limit in (queue.default_time_limit, queue.max_time_limit)
+    )
+    if most and spec.time_limit and spec.time_limit > most:
+        raise SpecError({"time_limit": f"queue {queue} allows at most {format_duration(most)}"})
+    return spec.time_limit or default or most or None
+
+
 def _role(job: Job, spec: JobSpec, name: str) -> Role:
-    replicas, resources = spec.roles[name].replicas, spec.roles[name].resources
+    role = spec.roles[name]
+    replicas, resources = role.replicas, role.resources
+    gpu_milli = resources.gpu or 0
+    usual_cpu = parse_milli(job.queue.cpu_per_gpu or "0") * gpu_milli // WHOLE_GPU
+    usual_memory = parse_memory(job.queue.memory_per_gpu or "0") * gpu_milli // WHOLE_GPU
+    constraints = {
+        "gpu_models": resources.gpu_model,
+        "labels": role.node_labels,
+        "tolerations": role.tolerations,
+    }
     return Role(
         job=job,
         name=name,
         min=replicas.min,
         max=replicas.max,
         count=replicas.count,
-        gpu_milli=resources.gpu or 0,
-        cpu_milli=resources.cpu or 0,
-        memory=resources.memory or 0,
+        sizes=replicas.sizes,
+        gpu_milli=gpu_milli,
+        cpu_milli=usual_cpu if resources.cpu is None else resources.cpu,
+        memory=usual_memory if resources.memory is None else resources.memory,
+        gpu_memory=resources.gpu_memory or 0,
+        constraints={kind: values for kind, values in constraints.items() if values} or None,
     )
 
 

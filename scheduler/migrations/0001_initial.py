@@ -34,9 +34,27 @@ class Migration(migrations.Migration):
                 ('cycle_holder', models.CharField(blank=True, max_length=32)),
                 ('cycle_leased_until', models.DateTimeField(null=True)),
                 ('cycle_again', models.BooleanField(default=False)),
+                ('cycle_due_at', models.DateTimeField(help_text='When time alone may next change the plan.', null=True)),
+                ('ticked_at', models.DateTimeField(help_text='Moved on every few seconds while Celery works.', null=True)),
                 ('listening_since', models.DateTimeField(null=True)),
                 ('listening_until', models.DateTimeField(null=True)),
             ],
+        ),
+        migrations.CreateModel(
+            name='ClusterSample',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('at', models.DateTimeField(db_index=True)),
+                ('used', models.FloatField()),
+                ('idle', models.FloatField()),
+                ('down', models.FloatField(help_text='On a node that is not ready, or free but closed to new work.')),
+                ('waiting', models.PositiveIntegerField(help_text='Jobs.')),
+                ('lasting', models.BooleanField(default=False, help_text='One of the few that are kept for months.')),
+            ],
+            options={
+                'ordering': ['at'],
+                'indexes': [models.Index(fields=['lasting', 'at'], name='sample_by_kind')],
+            },
         ),
         migrations.CreateModel(
             name='Node',
@@ -48,6 +66,9 @@ class Migration(migrations.Migration):
                 ('store', models.CharField(max_length=32)),
                 ('store_path', models.TextField()),
                 ('capabilities', models.JSONField(default=list)),
+                ('labels', models.JSONField(default=dict)),
+                ('taints', models.JSONField(default=list)),
+                ('rack', models.CharField(blank=True, max_length=255)),
                 ('cpu_milli', models.BigIntegerField()),
                 ('memory', models.BigIntegerField()),
                 ('state', models.CharField(choices=[('ready', 'Ready'), ('unreachable', 'Unreachable'), ('lost', 'Lost'), ('retired', 'Retired')], db_index=True, default='ready', max_length=16)),
@@ -71,6 +92,10 @@ class Migration(migrations.Migration):
                 ('memory', models.BigIntegerField()),
                 ('simulated', models.BooleanField(default=False)),
                 ('present', models.BooleanField(default=True, help_text='Its agent still finds it.')),
+                ('disabled', models.BooleanField(default=False, help_text='An admin has withheld it from new work.')),
+                ('utilisation', models.PositiveSmallIntegerField(help_text='Percent, from NVML.', null=True)),
+                ('memory_used', models.BigIntegerField(null=True)),
+                ('idle_since', models.DateTimeField(null=True)),
                 ('node', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='devices', to='scheduler.node')),
             ],
             options={
@@ -95,6 +120,7 @@ class Migration(migrations.Migration):
                 ('gpu_milli', models.BigIntegerField()),
                 ('cpu_milli', models.BigIntegerField()),
                 ('memory', models.BigIntegerField()),
+                ('gpu_memory', models.BigIntegerField(default=0)),
                 ('held', models.BooleanField(default=True)),
                 ('node', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='placements', to='scheduler.node')),
                 ('replica', models.OneToOneField(on_delete=django.db.models.deletion.CASCADE, related_name='placement', to='jobs.replica')),
@@ -114,9 +140,10 @@ class Migration(migrations.Migration):
             name='Preemption',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('cause', models.CharField(choices=[('preempt', 'Preempt'), ('suspend', 'Suspend'), ('scale', 'Scale'), ('time_limit', 'Time Limit'), ('drain', 'Drain'), ('platform', 'Platform'), ('shutdown', 'Shutdown'), ('notice', 'Notice'), ('priority', 'Priority'), ('reclaim', 'Reclaim'), ('fairness', 'Fairness'), ('shrink', 'Shrink'), ('grow', 'Grow')], max_length=16)),
+                ('cause', models.CharField(choices=[('preempt', 'Preempt'), ('suspend', 'Suspend'), ('scale', 'Scale'), ('time_limit', 'Time Limit'), ('drain', 'Drain'), ('platform', 'Platform'), ('shutdown', 'Shutdown'), ('notice', 'Notice'), ('priority', 'Priority'), ('reclaim', 'Reclaim'), ('fairness', 'Fairness'), ('resize', 'Resize')], max_length=16)),
                 ('reason', models.TextField()),
                 ('actor', models.CharField(max_length=200)),
+                ('in_place', models.BooleanField(default=False, help_text='Only some workers stopped; the attempt ran on.')),
                 ('noticed_at', models.DateTimeField()),
                 ('deadline', models.DateTimeField(null=True)),
                 ('saved_at', models.DateTimeField(null=True)),
@@ -130,6 +157,18 @@ class Migration(migrations.Migration):
             ],
             options={
                 'ordering': ['-id'],
+            },
+        ),
+        migrations.CreateModel(
+            name='StepSample',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('at', models.DateTimeField()),
+                ('step', models.BigIntegerField()),
+                ('attempt', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='step_samples', to='jobs.attempt')),
+            ],
+            options={
+                'ordering': ['id'],
             },
         ),
         migrations.CreateModel(

@@ -7,6 +7,8 @@ class Control(models.Model):
     cycle_holder = models.CharField(max_length=32, blank=True)
     cycle_leased_until = models.DateTimeField(null=True)
     cycle_again = models.BooleanField(default=False)
+    cycle_due_at = models.DateTimeField(null=True, help_text="When time alone may next change the plan.")
+    ticked_at = models.DateTimeField(null=True, help_text="Moved on every few seconds while Celery works.")
     # The latest unbroken span in which agents could have been heard.
     listening_since = models.DateTimeField(null=True)
     listening_until = models.DateTimeField(null=True)

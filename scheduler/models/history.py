@@ -17,8 +17,7 @@ class PreemptionCause(models.TextChoices):
     PRIORITY = "priority"
     RECLAIM = "reclaim"
     FAIRNESS = "fairness"
-    SHRINK = "shrink"
-    GROW = "grow"
+    RESIZE = "resize"  # for its own sake, such as to grow into idle GPUs
 
 
 class Preemption(models.Model):
@@ -28,6 +27,7 @@ class Preemption(models.Model):
     cause = models.CharField(max_length=16, choices=PreemptionCause)
     reason = models.TextField()
     actor = models.CharField(max_length=200)
+    in_place = models.BooleanField(default=False, help_text="Only some workers stopped; the attempt ran on.")
     beneficiary = models.ForeignKey(Job, models.SET_NULL, null=True, related_name="+")
 
     noticed_at = models.DateTimeField()

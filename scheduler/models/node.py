@@ -33,6 +33,10 @@ class NodeQuerySet(models.QuerySet["Node"]):
     def known(self) -> "NodeQuerySet":
         return self.exclude(state=NodeState.RETIRED)
 
+    def open(self) -> "NodeQuerySet":
+        """Those whose `closed` is empty."""
+        return self.filter(state=NodeState.READY, quarantine_evidence="", drain_reason="", leave_cause="")
+
 
 class Node(models.Model):
     name = models.CharField(max_length=128, unique=True)
@@ -42,6 +46,9 @@ class Node(models.Model):
     store = models.CharField(max_length=32)
     store_path = models.TextField()
     capabilities = models.JSONField(default=list)
+    labels = models.JSONField(default=dict)
+    taints = models.JSONField(default=list)
+    rack = models.CharField(max_length=255, blank=True)
     cpu_milli = models.BigIntegerField()
     memory = models.BigIntegerField()
 
@@ -102,6 +109,11 @@ class Device(models.Model):
     memory = models.BigIntegerField()
     simulated = models.BooleanField(default=False)
     present = models.BooleanField(default=True, help_text="Its agent still finds it.")
+    disabled = models.BooleanField(default=False, help_text="An admin has withheld it from new work.")
+
+    utilisation = models.PositiveSmallIntegerField(null=True, help_text="Percent, from NVML.")
+    memory_used = models.BigIntegerField(null=True)
+    idle_since = models.DateTimeField(null=True)
 
     class Meta:
         ordering = ["node_id", "index"]

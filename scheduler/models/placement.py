@@ -14,6 +14,7 @@ class Placement(models.Model):
     gpu_milli = models.BigIntegerField()
     cpu_milli = models.BigIntegerField()
     memory = models.BigIntegerField()
+    gpu_memory = models.BigIntegerField(default=0)
     held = models.BooleanField(default=True)
 
     class Meta:

@@ -1,0 +1,86 @@
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from rest_framework import mixins, serializers
+
+from controlplane.accounts.models import User
+from controlplane.api.base import ApiViewSet, IsAdmin
+from jobs.models import Queue
+from muster.units import format_duration, format_milli, parse_duration
+from scheduler.actions.queues import save_queue
+from scheduler.occupancy import QueueUsage, queue_usage
+
+
+class DurationField(serializers.DurationField):
+    """Written as in a job spec."""
+
+    def to_internal_value(self, data: Any) -> timedelta:
+        try:
+            return timedelta(seconds=parse_duration(str(data)))
+        except ValueError as error:
+            raise serializers.ValidationError(f"{error}.") from None
+
+    def to_representation(self, value: timedelta) -> str:
+        return format_duration(value.total_seconds())
+
+
+class QueueSerializer(serializers.ModelSerializer[Queue]):
+    serializer_field_mapping = {
+        **serializers.ModelSerializer.serializer_field_mapping,
+        type(Queue._meta.get_field("max_grace")): DurationField,
+    }
+    members = serializers.SlugRelatedField("username", queryset=User.objects.all(), many=True, required=False)
+    used = serializers.SerializerMethodField(help_text="GPUs.")
+    running = serializers.SerializerMethodField(help_text="Jobs.")
+    waiting = serializers.SerializerMethodField(help_text="Jobs.")
+
+    class Meta:
+        model = Queue
+        fields = [
+            *("name", "members", "quota", "borrow_limit", "weight", "user_limit", "max_priority"),
+            *("cpu_per_gpu", "memory_per_gpu", "default_time_limit", "max_time_limit", "max_grace"),
+            *("used", "running", "waiting"),
+        ]
+
+    @cached_property
+    def _usage(self) -> dict[int, QueueUsage]:
+        return queue_usage()
+
+    def get_used(self, queue: Queue) -> float:
+        return format_milli(self._usage[queue.pk].gpu_milli)
+
+    def get_running(self, queue: Queue) -> int:
+        return self._usage[queue.pk].running
+
+    def get_waiting(self, queue: Queue) -> int:
+        return self._usage[queue.pk].waiting
+
+
+class QueueViewSet(
+    mixins.ListModelMixin,
+    mixins.RetrieveModelMixin,
+    mixins.CreateModelMixin,
+    mixins.UpdateModelMixin,
+    ApiViewSet,
+):
+    queryset = Queue.objects.prefetch_related("members")
+    serializer_class = QueueSerializer
+    lookup_field = "name"
+    lookup_value_regex = "[A-Za-z0-9_-]+"
+    http_method_names = ["get", "post", "patch", "head", "options"]
+
+    def get_permissions(self) -> list[Any]:
+        return [*super().get_permissions(), *([] if self.action in ("list", "retrieve") else [IsAdmin()])]
+
+    def perform_create(self, serializer: Any) -> None:
+        self.perform_update(serializer)
+
+    def perform_update(self, serializer: Any) -> None:
+        try:
+            serializer.instance = save_queue(
+                serializer.instance or Queue(), serializer.validated_data, actor=self.actor
+            )
+        except ValidationError as error:
+            raise serializers.ValidationError(error.message_dict) from None

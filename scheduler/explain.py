@@ -1,0 +1,64 @@
+"""Answers about waiting, from running the live policy on the live cluster."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from django.conf import settings
+from django.utils import timezone
+
+from jobs.audit import Actor
+from jobs.models import Job
+from jobs.spec.schema import JobSpec
+from scheduler.actions.submit import admissible
+from scheduler.core import Phase, Snapshot, explain
+from scheduler.core.decision import deliberate
+from scheduler.snapshot import job_view, take_snapshot
+
+
+@dataclass(frozen=True)
+class Answer:
+    reason: str
+    place_in_line: int | None = None
+    start_estimate: datetime | None = None
+    would_start: str | None = None
+
+
+@dataclass(frozen=True)
+class InLine:
+    job_id: int
+    place: int
+    start_estimate: datetime | None
+
+
+def why(job: Job) -> Answer:
+    snapshot, _ = take_snapshot(timezone.now())
+    if not any(view.id == job.pk and view.phase is Phase.WAITING for view in snapshot.jobs):
+        return Answer(job.reason, start_estimate=job.not_before)
+    return _answer(snapshot, job.pk)
+
+
+def dry_run(spec: JobSpec, actor: Actor) -> Answer:
+    job, roles = admissible(spec, actor)
+    snapshot, _ = take_snapshot(timezone.now())
+    view = replace(job_view(job, roles), id=max((other.id for other in snapshot.jobs), default=0) + 1)
+    return _answer(replace(snapshot, jobs=(*snapshot.jobs, view)), view.id)
+
+
+def line() -> list[InLine]:
+    """The waiting jobs in scheduling order."""
+    snapshot, _ = take_snapshot(timezone.now())
+    draft = deliberate(snapshot, settings.MUSTER_POLICY, settings.MUSTER_SCHEDULING)
+    waiting = [job for job in draft.line if draft.jobs[job].phase is Phase.WAITING]
+    return [
+        InLine(job, place, _answer(snapshot, job).start_estimate if place <= 3 else None)
+        for place, job in enumerate(waiting, start=1)
+    ]
+
+
+def _answer(snapshot: Snapshot, job_id: int) -> Answer:
+    found = explain(snapshot, settings.MUSTER_POLICY, job_id, settings.MUSTER_SCHEDULING)
+    return Answer(found.reason, found.place_in_line, _instant(found.start_estimate), found.would_start)
+
+
+def _instant(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
