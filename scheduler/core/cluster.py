@@ -149,8 +149,8 @@ class Vacancies:
         stale = ranking.take_stale()
         rooms = [self._cluster.rooms[node] for node in stale if self.capacity.get(node, 0) >= count]
         losses = self._cluster.layout.mix.losses(rooms, self._role, count)
-        for room, (loss, device) in zip(rooms, losses, strict=True):
-            node = room.node.id
+        for room, (loss, position) in zip(rooms, losses, strict=True):
+            node, device = room.node.id, None if position is None else room.node.devices[position].id
             ranking.add(Offer(loss, room.free_gpu_milli, self.capacity[node], node, device))
         return ranking.first()
 

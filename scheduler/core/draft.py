@@ -75,7 +75,7 @@ class Draft:
         elif job.phase is Phase.RUNNING:
             self.running.append(job)
             self.slots[job.id] = job.slots
-            self.quotas.charge(job, total_gpu_milli(job.slots))
+            self.quotas.charge(job, job.held_gpu_milli)
         else:
             going += job.slots
             if job.target is not None and self.now < job.gone_by:
@@ -134,10 +134,12 @@ class Draft:
         return sizes[bisect_left(sizes, 1) : bisect_left(sizes, self.size(job))]
 
     def within_limits(self, job: JobView, size: int | None = None) -> bool:
-        return job.gpu_milli(size) - total_gpu_milli(self.slots.get(job.id, ())) <= self.quotas.headroom(job)
+        return job.gpu_milli_at(size) - total_gpu_milli(self.slots.get(job.id, ())) <= self.quotas.headroom(
+            job
+        )
 
     def could_ever_run(self, job: JobView) -> bool:
-        return job.gpu_milli() <= self.quotas.ceiling(job) and fits(self.empty, job)
+        return job.least_gpu_milli <= self.quotas.ceiling(job) and fits(self.empty, job)
 
     def assign(self, job: JobView, slots: Slots) -> None:
         """Change what a job will hold. Alone this is a rehearsal, undone by assigning the old slots."""

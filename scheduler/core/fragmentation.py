@@ -5,7 +5,7 @@ this one also asks how many, and so sees CPU or memory running out several place
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,11 @@ from scheduler.core.room import Room
 MOST_SHAPES = 64
 
 Floats = NDArray[np.float64]
+Shape = tuple[Demand, Constraints]
+# What a placement would lose, and the position of the device to use where there is a choice.
+Loss = tuple[int, int | None]
+# Free CPU and memory, then the free share of each device.
+Free = list[int]
 
 
 class Mix:
@@ -24,25 +29,41 @@ class Mix:
 
     def __init__(self, roles: Iterable[RoleView]) -> None:
         seen = Counter([(role.demand, role.constraints) for role in roles if role.demand.gpu_milli])
-        self._seen: list[tuple[tuple[Demand, Constraints], int]] = seen.most_common(MOST_SHAPES)
-        self._weights: dict[object, Floats] = {}
+        self._seen: list[tuple[Shape, int]] = seen.most_common(MOST_SHAPES)
+        # Nodes of one make in one state are scored once.
+        self._losses: dict[tuple[Shape, int], dict[Hashable, Loss]] = {}
+        self._make_of: dict[int, int] = {}
+        self._makes: dict[Hashable, int] = {}
+        self._weights: list[Floats] = []
 
-    def losses(self, rooms: Sequence[Room], role: RoleView, count: int) -> list[tuple[int, int | None]]:
-        """For each room, the least usable GPU that `count` replicas would cost, and on which device."""
-        if not rooms or all(shape == (role.demand, role.constraints) for shape, _ in self._seen):
+    def losses(self, rooms: Sequence[Room], role: RoleView, count: int) -> list[Loss]:
+        """For each room, the least usable GPU that `count` replicas would cost."""
+        shape = (role.demand, role.constraints)
+        if all(seen == shape for seen, _ in self._seen):
             # With one shape in use, whatever is left suits it equally well.
             return [(0, None)] * len(rooms)
+        known = self._losses.setdefault((shape, count), {})
+        states = [(self._make(room.node), *_free(room), *room.gpu_memory.items()) for room in rooms]
+        if unknown := {state: room for state, room in zip(states, rooms, strict=True) if state not in known}:
+            known.update(zip(unknown, self._score(list(unknown.values()), role, count), strict=True))
+        return [known[state] for state in states]
+
+    def _score(self, rooms: Sequence[Room], role: RoleView, count: int) -> list[Loss]:
         choices = [
-            (position, device, after)
-            for position, room in enumerate(rooms)
+            (number, device, after)
+            for number, room in enumerate(rooms)
             for device, after in _outcomes(room, role, count)
         ]
-        usable = self._usable([*rooms, *(after for _, _, after in choices)])
-        best: dict[int, tuple[int, int | None]] = {}
-        for (position, device, _), left in zip(choices, usable[len(rooms) :], strict=True):
-            loss = round(usable[position] - left)
-            if position not in best or loss < best[position][0]:
-                best[position] = (loss, device)
+        makes = [self._make(room.node) for room in rooms]
+        usable = self._usable(
+            [*map(_free, rooms), *(after for _, _, after in choices)],
+            [*makes, *(makes[number] for number, _, _ in choices)],
+        )
+        best: dict[int, Loss] = {}
+        for (number, device, _), left in zip(choices, usable[len(rooms) :], strict=True):
+            loss = round(usable[number] - left)
+            if number not in best or loss < best[number][0]:
+                best[number] = (loss, device)
         return list(best.values())
 
     @cached_property
@@ -52,46 +73,61 @@ class Mix:
         # Asking for none is taken as asking for next to none, which keeps every division defined.
         return np.maximum(np.array(rows, dtype=np.float64).T, 1e-9)
 
-    def _usable(self, rooms: Sequence[Room]) -> list[float]:
+    def _usable(self, rows: Sequence[Free], makes: Sequence[int]) -> list[float]:
+        """The GPU that each shape could fill plus the GPU that it could reach, averaged over the shapes."""
         share, devices, cpu, memory = self._shapes
-        widest = max(len(room.shares) for room in rooms)
-        table = np.array(
-            [
-                (room.cpu_milli, room.memory, *room.shares.values(), *[0] * (widest - len(room.shares)))
-                for room in rooms
-            ],
-            dtype=np.float64,
-        ).clip(min=0)
+        widest = max(map(len, rows))
+        table = np.maximum(np.array([row + [0] * (widest - len(row)) for row in rows], dtype=np.float64), 0)
         free = table[:, 2:, None]
         per_device = np.floor(free / share)
-        by_host = np.floor(np.minimum(table[:, :1] / cpu, table[:, 1:2] / memory))
+        by_host = np.minimum((table[:, :1] + 1e-6) / cpu, (table[:, 1:2] + 1e-6) / memory)
         replicas = np.minimum(np.floor(per_device.sum(axis=1) / devices), by_host)
-        filled = replicas * share * devices
-        reachable = (free * (per_device > 0)).sum(axis=1) * (replicas > 0)
-        weights = np.array([self._weights_on(room.node) for room in rooms])
-        usable: list[float] = ((filled + reachable) * weights).sum(axis=1).tolist()
+        reachable = (free * (per_device > 0)).sum(axis=1)
+        by_shape = (replicas * share * devices + reachable) * (replicas >= 1)
+        usable: list[float] = (by_shape * [self._weights[make] for make in makes]).sum(axis=1).tolist()
         return usable
 
+    def _make(self, node: NodeView) -> int:
+        if (make := self._make_of.get(node.id)) is None:
+            traits = (tuple((device.model, device.memory) for device in node.devices), node.labels, node.taints)
+            if traits not in self._makes:
+                self._makes[traits] = len(self._weights)
+                self._weights.append(self._weights_on(node))
+            make = self._make_of[node.id] = self._makes[traits]
+        return make
+
     def _weights_on(self, node: NodeView) -> Floats:
-        """How common each shape is, or zero if it may not use the node."""
-        if node.id not in self._weights:
-            models = {device.model for device in node.devices}
-            counts = [
-                count
-                * (rules.allows(node) and not (rules.gpu_models and rules.gpu_models.isdisjoint(models)))
-                for (_, rules), count in self._seen
-            ]
-            self._weights[node.id] = np.array(counts) / sum(count for _, count in self._seen)
-        return self._weights[node.id]
+        """How much each shape matters, or zero if it may not use the node.
+
+        Dividing by its size counts GPU in replicas. Small shapes then weigh most, and they fill the last gaps.
+        """
+        models = {device.model for device in node.devices}
+        weights = np.array([count / demand.gpu_milli for (demand, _), count in self._seen])
+        allowed = [
+            rules.allows(node) and not (rules.gpu_models and rules.gpu_models.isdisjoint(models))
+            for (_, rules), _ in self._seen
+        ]
+        shares: Floats = weights * allowed / weights.sum()
+        return shares
 
 
-def _outcomes(room: Room, role: RoleView, count: int) -> Iterable[tuple[int | None, Room]]:
-    """The room after each different way of adding the replicas. Only a lone fraction has a choice."""
-    devices: list[int | None] = [None]
-    if count == 1 and 0 < role.demand.gpu_milli < WHOLE_GPU:
-        by_free_share = {room.shares[device]: device for device in reversed(room.device_capacities(role))}
-        devices = [by_free_share[share] for share in sorted(by_free_share)]
-    for device in devices:
-        after = room.copy()
-        after.fill(role, range(count), device)
-        yield device, after
+def _free(room: Room) -> Free:
+    return [room.cpu_milli, room.memory, *room.shares.values()]
+
+
+def _outcomes(room: Room, role: RoleView, count: int) -> Iterable[tuple[int | None, Free]]:
+    """What is free after each different way of adding the replicas. Only a lone fraction has a choice."""
+    demand = role.demand
+    if count > 1 or not 0 < demand.gpu_milli < WHOLE_GPU:
+        filled = room.copy()
+        filled.fill(role, range(count))
+        yield None, _free(filled)
+        return
+    usable, positions = room.device_capacities(role), dict[int, int]()
+    for position, (device, share) in enumerate(room.shares.items()):
+        if device in usable:
+            positions.setdefault(share, position)
+    for _, position in sorted(positions.items()):
+        shares = list(room.shares.values())
+        shares[position] -= demand.gpu_milli
+        yield position, [room.cpu_milli - demand.cpu_milli, room.memory - demand.memory, *shares]

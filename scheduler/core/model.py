@@ -153,12 +153,15 @@ class JobView:
     # It was killed before it could save, and has not checkpointed since.
     missed_save: bool = False
 
-    @property
-    def elastic_role(self) -> RoleView | None:
-        for role in self.roles:
-            if role.min < role.max:
-                return role
-        return None
+    # Worked out from the rest, once, because every pass asks for them.
+    elastic_role: RoleView | None = field(default=None, init=False, repr=False, compare=False)
+    least_gpu_milli: int = field(default=0, init=False, repr=False, compare=False)
+    held_gpu_milli: int = field(default=0, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "elastic_role", next((r for r in self.roles if r.min < r.max), None))
+        object.__setattr__(self, "least_gpu_milli", sum([r.min * r.demand.gpu_milli for r in self.roles]))
+        object.__setattr__(self, "held_gpu_milli", total_gpu_milli(self.slots))
 
     @property
     def waiting_since(self) -> float:
@@ -168,11 +171,10 @@ class JobView:
         """Replicas of each role with the elastic one at `size`, or at its least."""
         return tuple([role.min if size is None or role.min == role.max else size for role in self.roles])
 
-    def gpu_milli(self, size: int | None = None) -> int:
-        total = 0
-        for role in self.roles:
-            total += role.demand.gpu_milli * (role.min if size is None or role.min == role.max else size)
-        return total
+    def gpu_milli_at(self, size: int | None) -> int:
+        if size is None or (role := self.elastic_role) is None:
+            return self.least_gpu_milli
+        return self.least_gpu_milli + (size - role.min) * role.demand.gpu_milli
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,8 +63,8 @@ class Quotas:
 
     def excess(self, job: JobView) -> str:
         """The limit that the job would break, as a sentence."""
-        queue, needs = self.queue(job.queue), f"Needs {wording.gpus(job.gpu_milli())}"
-        if queue.user_limit_milli is not None and job.gpu_milli() > self._owner_headroom(job):
+        queue, needs = self.queue(job.queue), f"Needs {wording.gpus(job.least_gpu_milli)}"
+        if queue.user_limit_milli is not None and job.least_gpu_milli > self._owner_headroom(job):
             held, limit = (
                 wording.gpus(self.by_owner[job.queue, job.owner]),
                 wording.gpus(queue.user_limit_milli),

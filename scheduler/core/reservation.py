@@ -46,12 +46,12 @@ class Reservations:
     def barring(self, job: JobView) -> list[Reservation]:
         """The reservations that the job might delay."""
         draft = self._draft
-        if draft.quotas.is_guaranteed(job.queue, job.gpu_milli()):
+        if draft.quotas.is_guaranteed(job.queue, job.least_gpu_milli):
             # A borrower's reservation does not bind a queue that is within its quota.
             binding = [
                 each
                 for each in self._all()
-                if draft.quotas.is_guaranteed(each.job.queue, each.job.gpu_milli())
+                if draft.quotas.is_guaranteed(each.job.queue, each.job.least_gpu_milli)
             ]
         else:
             binding = self._all()

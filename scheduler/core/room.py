@@ -47,23 +47,23 @@ class Room:
 
     def capacity(self, role: RoleView) -> int:
         """How many more replicas of the role fit."""
-        if self.closed or not role.constraints.allows(self.node):
-            return 0
         demand = role.demand
-        fit = self.gpu_capacity(role)
-        if fit and demand.cpu_milli:
-            fit = min(fit, self.cpu_milli // demand.cpu_milli)
-        if fit and demand.memory:
+        fit = self.cpu_milli // demand.cpu_milli if demand.cpu_milli else UNLIMITED
+        if demand.memory:
             fit = min(fit, self.memory // demand.memory)
-        return fit if fit > 0 else 0
+        if fit <= 0 or self.closed or not role.constraints.allows(self.node):
+            return 0
+        return min(fit, self.gpu_capacity(role))
 
     def gpu_capacity(self, role: RoleView) -> int:
         demand = role.demand
         if not demand.gpu_milli:
             return UNLIMITED
-        if demand.gpu_milli >= WHOLE_GPU and not demand.gpu_memory and not role.constraints.gpu_models:
+        if demand.gpu_memory or role.constraints.gpu_models:
+            return sum(self.device_capacities(role).values()) // demand.device_count
+        if demand.gpu_milli >= WHOLE_GPU:
             return list(self.shares.values()).count(WHOLE_GPU) // demand.device_count
-        return sum(self.device_capacities(role).values()) // demand.device_count
+        return sum([share // demand.gpu_milli for share in self.shares.values() if share > 0])
 
     def device_capacities(self, role: RoleView) -> dict[int, int]:
         """The devices that the role can use, with how many replicas each would serve."""

@@ -1,6 +1,6 @@
 """What a job has had so far, and what disturbing it would cost."""
 
-from scheduler.core.model import WHOLE_GPU, JobView, Phase, total_gpu_milli
+from scheduler.core.model import WHOLE_GPU, JobView, Phase
 from scheduler.core.settings import Settings
 
 
@@ -9,7 +9,7 @@ def run_seconds(job: JobView, now: float) -> float:
 
 
 def gpu_seconds(job: JobView, now: float) -> float:
-    return job.gpu_seconds + (now - job.placed_at) * total_gpu_milli(job.slots) / WHOLE_GPU
+    return job.gpu_seconds + (now - job.placed_at) * job.held_gpu_milli / WHOLE_GPU
 
 
 def ends_by(job: JobView, now: float) -> float:

@@ -9,8 +9,10 @@ class Settings:
     min_run: float = 60.0
     # Progress lost by a restart, for jobs that have no measurement of their own.
     restart_cost: float = 30.0
-    # goodput: waiting this long halves the service that counts against a job.
-    ageing: float = 86_400.0
+    # goodput: the GPU-seconds that a job may use before newer jobs go ahead of it.
+    first_band: float = 2 * 3600.0
+    # goodput: each time a job has waited this long in all, it moves ahead by one band of service.
+    ageing: float = 7 * 86_400.0
     # dragon: how long the head of the line waits before others shrink for it.
     promote_after: float = 30.0
     # dragon: how long the cluster must be left alone before jobs grow.

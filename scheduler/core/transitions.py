@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from scheduler.core.model import WHOLE_GPU, JobView, NodeView, Phase, Plan, Slot, Snapshot, total_gpu_milli
+from scheduler.core.model import WHOLE_GPU, JobView, NodeView, Phase, Plan, Slot, Snapshot
 
 
 def apply(snapshot: Snapshot, plan: Plan) -> Snapshot:
@@ -72,5 +72,5 @@ def _holding(job: JobView, slots: Iterable[Slot], now: float) -> JobView:
         slots=tuple(slots),
         placed_at=now,
         run_seconds=job.run_seconds + ran,
-        gpu_seconds=job.gpu_seconds + ran * total_gpu_milli(job.slots) / WHOLE_GPU,
+        gpu_seconds=job.gpu_seconds + ran * job.held_gpu_milli / WHOLE_GPU,
     )

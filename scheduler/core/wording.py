@@ -46,7 +46,7 @@ def jobs(ids: Sequence[int]) -> str:
 
 
 def job_and_needs(job: JobView) -> str:
-    needs = gpus(job.gpu_milli()) if job.gpu_milli() else plural(sum(job.counts()), "replica")
+    needs = gpus(job.least_gpu_milli) if job.least_gpu_milli else plural(sum(job.counts()), "replica")
     return f"job {job.id}, which needs {needs}"
 
 

@@ -2,6 +2,7 @@
 
 from scheduler.simulation.engine import simulate
 from scheduler.simulation.faults import random_faults, read_faults
+from scheduler.simulation.report import chart, comparison_table
 from scheduler.simulation.result import Outcome, Result
 from scheduler.simulation.traces import read_speeds, read_trace
 from scheduler.simulation.workload import Fault, InputError, SimulatedJob, Workload, uniform_nodes
@@ -13,6 +14,8 @@ __all__ = [
     "Result",
     "SimulatedJob",
     "Workload",
+    "chart",
+    "comparison_table",
     "random_faults",
     "read_faults",
     "read_speeds",

@@ -21,6 +21,7 @@ from scheduler.core.cluster import Cluster, Layout
 from scheduler.core.draft import kind
 from scheduler.core.quotas import Quotas
 from scheduler.core.transitions import changed_by, requeued, served_by, stopped
+from scheduler.simulation.backlog import Backlog
 from scheduler.simulation.progress import Progress, sized_role, speed
 from scheduler.simulation.result import Outcome, Result
 from scheduler.simulation.workload import InputError, SimulatedJob, Workload
@@ -61,7 +62,7 @@ def _refuse_the_impossible(workload: Workload) -> None:
     for job in workload.jobs:
         first_of_kind.setdefault(kind(job.view), job)
     for job in first_of_kind.values():
-        over_limit = job.view.gpu_milli() > quotas.ceiling(job.view)
+        over_limit = job.view.least_gpu_milli > quotas.ceiling(job.view)
         if why := quotas.excess(job.view) if over_limit else never_fits(job.view, workload.nodes):
             raise InputError(f"{_name(job)} can never run. {why}")
 
@@ -91,6 +92,7 @@ class _Simulation:
         self._node_changes = sorted(changes, reverse=True)
         self._now = self._revisit_at = math.inf
         self._views: dict[int, JobView] = {}
+        self._backlog = Backlog()
         self._progress: dict[int, Progress] = {}
         self._ends_at: dict[int, float] = {}
         self._ends: list[tuple[float, int]] = []
@@ -128,10 +130,13 @@ class _Simulation:
         view, role = job.view, sized_role(job.view)
         domains = self._empty.layout.domains(view)
         per_node = max(self._empty.vacancies(role, domain).most_on_a_node for domain in domains)
-        self._views[view.id] = view
+        self._show(self._backlog.arrive(view))
         self._progress[view.id] = Progress(
             job, speed(view, role.count, math.ceil(role.count / max(per_node, 1)))
         )
+
+    def _show(self, views: list[JobView]) -> None:
+        self._views.update((view.id, view) for view in views)
 
     def _finish(self, job: int) -> None:
         view, progress = self._views.pop(job), self._progress.pop(job)
@@ -168,6 +173,9 @@ class _Simulation:
                 self._now, self._open_nodes, tuple(self._views.values()), (), self._workload.queues
             )
             plan = decide(snapshot, self._policy, self._settings)
+            if more := self._backlog.widen([*(start.job for start in plan.starts), *plan.holds]):
+                self._show(more)
+                continue
             if self._verify:
                 check_invariants(snapshot, plan)
             self._carry_out(plan)
@@ -190,6 +198,8 @@ class _Simulation:
             progress.run(view, self._now, service.restart_cost(view, self._settings) if was_waiting else None)
             self._ends_at[view.id] = min(progress.finishes_at, service.ends_by(view, self._now))
             heapq.heappush(self._ends, (self._ends_at[view.id], view.id))
+        for start in plan.starts:
+            self._show(self._backlog.started(start.job))
         for beneficiary in served_by(plan):
             for victim in self._victims.pop(beneficiary, ()):
                 if victim in self._views and self._views[victim].beneficiary == beneficiary:

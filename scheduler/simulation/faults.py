@@ -6,9 +6,10 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from scheduler.core import NodeView
+from scheduler.core import WHOLE_GPU, NodeView
+from scheduler.simulation.progress import sized_role
 from scheduler.simulation.tables import read_text
-from scheduler.simulation.workload import Fault, InputError
+from scheduler.simulation.workload import Fault, InputError, SimulatedJob
 
 DAY = 86_400
 MOST_FAULTS = 200_000
@@ -54,10 +55,18 @@ def _event(path: Path, number: int, record: object) -> tuple[float, str, bool]:
 
 
 def random_faults(
-    nodes: Sequence[NodeView], period: tuple[float, float], mtbf: float, repair: float, seed: int = 0
+    nodes: Sequence[NodeView], jobs: Sequence[SimulatedJob], mtbf: float, repair: float, seed: int = 0
 ) -> tuple[Fault, ...]:
-    """Each node fails after `mtbf` seconds up, on average, and is then down for `repair` seconds."""
-    start, end = period
+    """Each node fails after `mtbf` seconds up, on average, and is then down for `repair` seconds.
+
+    Faults go on for twice as long as the jobs would need on a sound cluster, and then cease.
+    """
+    start = min(job.view.submitted_at for job in jobs)
+    gpu_seconds = (
+        sum(job.duration * job.view.gpu_milli_at(sized_role(job.view).count) for job in jobs) / WHOLE_GPU
+    )
+    unqueued = max(job.view.submitted_at + job.duration for job in jobs) - start
+    end = start + 2 * (unqueued + gpu_seconds / max(sum(len(node.devices) for node in nodes), 1))
     if len(nodes) * (end - start) / (mtbf + repair) > MOST_FAULTS:
         raise InputError(f"that would be more than the limit of {MOST_FAULTS:,} faults; make them rarer")
     chance, faults = random.Random(seed), []

@@ -3,23 +3,24 @@
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from scheduler.core import service
 from scheduler.core.draft import Draft
 from scheduler.core.model import JobView, Phase, RoleView, StopCause, total_gpu_milli
 from scheduler.core.placement import largest_fit, span
 from scheduler.core.preemption import Concession, make_room, shrunk
-from scheduler.core.speed import PRIOR
+from scheduler.core.speed import PRIOR, SpeedCurve
 
 # A job is worth (GPU-seconds used + GRACE) ** -YOUTH * speed-up ** CONCAVITY: young jobs are the likeliest
 # to finish soon, and a second GPU for one job is worth more than a ninth for another.
-GRACE = 2000.0
-YOUTH = 0.4
+GRACE = 8000.0
+YOUTH = 0.55
 CONCAVITY = 0.5
 # A size is worth having only if it beats the smaller ones by this factor.
-LEAST_GAIN = 1.02
+LEAST_GAIN = 1.05
 # A new size is expected to last as long as the old one has, and at least this many seconds.
 LEAST_HORIZON = 120.0
 
@@ -88,15 +89,20 @@ def _speed_up(job: JobView, size: int, nodes: int) -> float:
     return curve.at(max(size, 1), nodes) / curve.at(1)
 
 
-def _speeds(draft: Draft, job: JobView, sizes: Sequence[int]) -> dict[int, float]:
+def _speeds(draft: Draft, job: JobView, sizes: Sequence[int]) -> Mapping[int, float]:
     role, empty = job.elastic_role or job.roles[0], draft.empty
     per_node = max(
         (empty.vacancies(role, domain).most_on_a_node for domain in empty.layout.domains(job)), default=1
     )
+    return _rising_speeds(job.speed or PRIOR, tuple(sizes), max(per_node, 1))
+
+
+@lru_cache(maxsize=1024)
+def _rising_speeds(curve: SpeedCurve, sizes: tuple[int, ...], per_node: int) -> Mapping[int, float]:
     speeds: dict[int, float] = {}
     to_beat = 0.0
     for size in sizes:
-        speed = _speed_up(job, size, math.ceil(size / max(per_node, 1)))
+        speed = curve.at(max(size, 1), math.ceil(size / per_node)) / curve.at(1)
         if speed > to_beat * (1 if size == sizes[-1] else LEAST_GAIN):
             speeds[size] = to_beat = speed
     return speeds
@@ -136,7 +142,7 @@ def _auction(draft: Draft, bids: Sequence[Bid], spare: int) -> None:
     """Start every job at its least, then hand out GPUs a step at a time: to the neediest queue's best bid."""
     quotas = draft.quotas.copy()
     for bid in bids:
-        surplus = total_gpu_milli(draft.slots[bid.job.id]) - bid.job.gpu_milli(bid.size)
+        surplus = total_gpu_milli(draft.slots[bid.job.id]) - bid.job.gpu_milli_at(bid.size)
         quotas.charge(bid.job, -surplus)
         spare += surplus
     offers: dict[str, list[tuple[int, float, int, int]]] = {bid.job.queue: [] for bid in bids}

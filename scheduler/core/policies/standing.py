@@ -4,49 +4,57 @@ import heapq
 import math
 from collections.abc import Iterator
 
-from scheduler.core import service
 from scheduler.core.draft import Draft
-from scheduler.core.model import WHOLE_GPU, JobView, total_gpu_milli
+from scheduler.core.model import WHOLE_GPU, JobView
 
-# Service counts in bands, each this many times the last, so two jobs trade places ever more rarely.
-BAND_RATIO = 3.0
-# Every job is taken to have run this long already, which puts a narrow newcomer before a wide one.
-HEAD_START = 600.0
+# Service counts in bands, each this many times the last. Within a band jobs run in order of arrival, which
+# finishes them sooner than taking turns would, and two jobs trade places only a few times in their lives.
+BAND_RATIO = 16.0
+# Seconds added to a predicted change of band, so that rounding cannot put it just short.
+ROUNDING = 0.01
 
 
 class Standing:
     def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+        self._draft, self._now, self._settings = draft, draft.now, draft.settings
+        self._least_run = draft.settings.restart_cost + draft.settings.min_run
         self._bands: dict[int, int] = {}
 
     def band(self, job: JobView) -> int:
-        """Lower goes first. It has no floor, so a job that waits long enough comes before any newcomer."""
+        """Lower goes first. Waiting lowers it without limit, so in the end a job precedes any newcomer."""
         if (band := self._bands.get(job.id)) is None:
-            attained, ease = self._service(job)
-            band = self._bands[job.id] = math.floor(math.log(attained / ease, BAND_RATIO))
+            attained, ages = self._record(job)
+            band = self._bands[job.id] = (
+                0 if attained < 1 else 1 + int(math.log(attained, BAND_RATIO))
+            ) - int(ages)
         return band
 
-    def _service(self, job: JobView) -> tuple[float, float]:
-        """GPU-seconds that count against the job, and what its waiting divides them by."""
-        now, gpus = self._draft.now, job.gpu_milli() / WHOLE_GPU
-        ran = service.run_seconds(job, now)
-        attained = service.gpu_seconds(job, now) + gpus * HEAD_START if gpus else ran + HEAD_START
-        return attained, 1 + max(now - job.submitted_at - ran, 0) / self._draft.settings.ageing
+    def _record(self, job: JobView) -> tuple[float, float]:
+        """Its service, in first bands, and its waiting, in periods of ageing.
+
+        Service is GPU-seconds, or seconds if it needs no GPU, and includes the least that a start commits.
+        """
+        held_for = self._now - job.placed_at if job.slots else 0.0
+        ran = job.run_seconds + held_for
+        if job.least_gpu_milli:
+            recent = held_for * job.held_gpu_milli + self._least_run * job.least_gpu_milli
+            attained = job.gpu_seconds + recent / WHOLE_GPU
+        else:
+            attained = ran + self._least_run
+        return attained / self._settings.first_band, (
+            self._now - job.submitted_at - ran
+        ) / self._settings.ageing
 
     def leaves_band_at(self, job: JobView, band: int) -> float:
         """When a running job will have risen out of the band."""
-        attained, ease = self._service(job)
-        rate = total_gpu_milli(job.slots) / WHOLE_GPU or 1.0
-        return self._draft.now + (BAND_RATIO ** (band + 1) * ease - attained) / rate + 1
+        attained, ages = self._record(job)
+        to_go = (math.pow(BAND_RATIO, band + int(ages)) - attained) * self._settings.first_band
+        return self._now + to_go / (job.held_gpu_milli / WHOLE_GPU or 1.0) + ROUNDING
 
     def drops_a_band_at(self, job: JobView) -> float:
         """When a waiting job will have aged into the band below."""
-        attained, ease = self._service(job)
-        return (
-            self._draft.now
-            + (attained / BAND_RATIO ** self.band(job) - ease) * self._draft.settings.ageing
-            + 1
-        )
+        _, ages = self._record(job)
+        return self._now + (int(ages) + 1 - ages) * self._settings.ageing + ROUNDING
 
     def outranks(self, job: JobView, holder: JobView) -> bool:
         """Whether the holder has had more service, or as much and only got in by overtaking the job."""

@@ -68,7 +68,7 @@ class Victims:
             return None
         if priority < job.priority:
             return StopCause.PRIORITY
-        needs = job.gpu_milli()
+        needs = job.least_gpu_milli
         reclaims = needs and quotas.by_queue[queue] and quotas.is_guaranteed(job.queue, needs)
         return StopCause.RECLAIM if reclaims else None
 
@@ -90,11 +90,11 @@ class Victims:
         return StopCause.FAIRNESS if is_fair else None
 
     def _evens_out(self, job: JobView, victim: JobView) -> bool:
-        """Whether the victim's queue would still be as well served as the job's, so the move never reverses."""
+        """Whether the victim's queue would stay as well served as the job's, so the move never reverses."""
         quotas, held = self._draft.quotas, total_gpu_milli(self._draft.slots[victim.id])
         if victim.queue == job.queue:
             return False
-        served = quotas.share(job.queue, job.gpu_milli())
+        served = quotas.share(job.queue, job.least_gpu_milli)
         return quotas.share(victim.queue) > served and quotas.share(victim.queue, -held) >= served
 
     @cached_property
@@ -116,4 +116,4 @@ class Victims:
     def _loss(self, job: JobView) -> tuple[bool, float, float]:
         if service.is_movable(job):
             return False, -self._standing.band(job), -job.submitted_at
-        return True, (self._draft.now - job.placed_at) * total_gpu_milli(job.slots), -job.submitted_at
+        return True, (self._draft.now - job.placed_at) * job.held_gpu_milli, -job.submitted_at

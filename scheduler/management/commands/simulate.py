@@ -1,0 +1,148 @@
+"""`muster simulate`: replay a trace under one or more policies."""
+
+import json
+import math
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+from rich.console import Console
+from rich.progress import Progress
+
+from scheduler.core import POLICIES, Settings
+from scheduler.simulation import (
+    InputError,
+    Result,
+    Workload,
+    chart,
+    comparison_table,
+    random_faults,
+    read_faults,
+    read_speeds,
+    read_trace,
+    simulate,
+    uniform_nodes,
+)
+from scheduler.simulation.engine import DEFAULT_CHECKPOINT_EVERY
+
+MOST_NODES = 20_000
+MOST_GPUS_PER_NODE = 128
+MOST_SECONDS = 1e10
+
+
+class Command(BaseCommand):
+    help = "Replay a trace of jobs through the scheduler, and compare policies."
+    requires_system_checks = []
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add, defaults = parser.add_argument, Settings()
+        seconds: dict[str, Any] = {"type": _between(float, 0, MOST_SECONDS), "metavar": "S"}
+        add(
+            "trace",
+            type=Path,
+            help="CSV with job,submit_s,gpus,duration_s; optionally min_gpus,max_gpus,profile",
+        )
+        add("--nodes", type=_between(int, 1, MOST_NODES), required=True, metavar="N")
+        add("--gpus-per-node", type=_between(int, 1, MOST_GPUS_PER_NODE), required=True, metavar="G")
+        add(
+            "--policy",
+            type=_policies,
+            action="extend",
+            metavar="P",
+            help=f"{', '.join(POLICIES)} or all; give several to compare them (default: {POLICIES[0]})",
+        )
+        add("--speed", type=Path, metavar="CSV", help="speed curves, as profile,gpus,nodes,speed")
+        add("--restart-cost", **seconds, default=defaults.restart_cost, help="seconds lost at every start")
+        add("--min-run", **seconds, default=defaults.min_run, help="seconds that a job runs undisturbed")
+        faults = parser.add_mutually_exclusive_group().add_argument
+        faults("--faults", type=Path, metavar="JSON", help="recorded node faults")
+        faults(
+            "--mtbf",
+            type=_between(float, 1, MOST_SECONDS),
+            metavar="S",
+            help="mean seconds between a node's faults",
+        )
+        add("--repair", **seconds, default=3600.0, help="with --mtbf, seconds that a node stays down")
+        add("--seed", type=int, default=0, help="with --mtbf, which random faults")
+        add(
+            "--checkpoint-every",
+            **seconds,
+            default=DEFAULT_CHECKPOINT_EVERY,
+            help="the most that a fault loses",
+        )
+        add("--chart", type=Path, metavar="SVG", help="write a chart of completion times")
+        add("--json", action="store_true", help="print an object, or for several policies an array")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            results = _run(_workload(options), options)
+        except InputError as error:
+            raise CommandError(str(error), returncode=2) from None
+        if options["json"]:
+            objects = [result.as_json() for result in results]
+            self.stdout.write(json.dumps(objects[0] if len(objects) == 1 else objects, indent=2))
+        else:
+            console = Console()
+            with console.capture() as table:
+                console.print(comparison_table(results))
+            self.stdout.write(table.get())
+        if path := options["chart"]:
+            title = f"Jobs finished: {options['trace'].name} on {results[0].gpus:,} GPUs"
+            try:
+                path.write_text(chart(results, title), encoding="utf-8")
+            except OSError as error:
+                raise CommandError(f"cannot write {path}: {error.strerror}", returncode=2) from None
+
+
+def _workload(options: dict[str, Any]) -> Workload:
+    nodes = uniform_nodes(options["nodes"], options["gpus_per_node"])
+    jobs = read_trace(Path(options["trace"]), read_speeds(options["speed"]) if options["speed"] else None)
+    start = min(job.view.submitted_at for job in jobs)
+    if options["faults"]:
+        return Workload(jobs, nodes, faults=read_faults(options["faults"], nodes, start))
+    if options["mtbf"]:
+        faults = random_faults(nodes, jobs, options["mtbf"], options["repair"], options["seed"])
+        return Workload(jobs, nodes, faults=faults)
+    return Workload(jobs, nodes)
+
+
+def _run(workload: Workload, options: dict[str, Any]) -> list[Result]:
+    settings = Settings(restart_cost=options["restart_cost"], min_run=options["min_run"])
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+
+        def run(policy: str) -> Result:
+            bar = bars.add_task(policy, total=len(workload.jobs))
+            return simulate(
+                workload,
+                policy,
+                settings,
+                checkpoint_every=options["checkpoint_every"],
+                on_finish=lambda ended: bars.update(bar, completed=ended),
+            )
+
+        return [run(policy) for policy in dict.fromkeys(options["policy"] or POLICIES[:1])]
+
+
+def _policies(text: str) -> list[str]:
+    names = list(POLICIES) if text == "all" else [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in POLICIES:
+            raise ArgumentTypeError(f"unknown policy {name!r}; choose from {', '.join(POLICIES)} or all")
+    return names
+
+
+def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            what = "a whole number" if kind is int else "a number"
+            raise ArgumentTypeError(f"{text!r} is not {what} from {least:,.0f} to {most:,.0f}")
+        return value
+
+    return parse

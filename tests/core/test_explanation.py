@@ -1,0 +1,46 @@
+import pytest
+
+from scheduler.core import Snapshot, explain
+from tests.core.builders import HOUR, SOON, job, nodes, on, role, running
+
+
+def behind(holder, *waiting):
+    return Snapshot(SOON, nodes(1), (running(holder, *on(0, range(4))), *waiting))
+
+
+def test_time_limits_give_a_start_estimate():
+    cluster = behind(job(1, 4, time_limit=HOUR), job(2, 8, time_limit=HOUR), job(3, 8))
+    answer = explain(cluster, "goodput", 3)
+    assert (answer.place_in_line, answer.ahead, answer.start_estimate) == (2, (2,), 2 * HOUR)
+
+
+def test_without_time_limits_the_start_is_unknown():
+    answer = explain(behind(job(1, 4), job(2, 8)), "goodput", 2)
+    assert answer.start_estimate is None
+    assert "room for 4 on 1 node" in answer.reason
+    assert answer.would_start == "With 4 GPUs (4 worker replicas) it would start now."
+
+
+def test_a_turn_by_time_sharing_is_foreseen():
+    answer = explain(behind(job(1, 4, checkpoints=True), job(2, 8)), "goodput", 2)
+    assert answer.start_estimate == pytest.approx(2 * HOUR / 4 - 90, abs=1)
+
+
+def test_a_replica_with_too_many_gpus_is_offered_fewer():
+    answer = explain(behind(job(1, 4), job(2, role(gpu=12))), "goodput", 2)
+    assert "the largest, node-0, has 8 GPUs" in answer.reason
+    assert answer.would_start == "With 4 GPUs (1 worker replica) it would start now."
+
+
+def test_nothing_is_offered_that_the_policy_would_not_start():
+    cluster = behind(job(1, 4), job(2, 8), job(3, 6))
+    assert explain(cluster, "fifo", 3).would_start is None
+    assert explain(cluster, "firstfit", 3).would_start
+
+
+def test_jobs_that_do_not_wait_are_explained_too():
+    cluster = behind(job(1, 4), job(2, 2))
+    assert explain(cluster, "goodput", 1).reason == "It is running, with 4 replicas."
+    assert explain(cluster, "goodput", 2).start_estimate == SOON
+    with pytest.raises(ValueError, match="job 9 is not in the snapshot"):
+        explain(cluster, "goodput", 9)
