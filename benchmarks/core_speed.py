@@ -77,7 +77,7 @@ def main() -> None:
         "full_with_10000_waiting_to_preempt": partial(full_cluster, running_for=10 * HOUR),
     }
     for name, snapshot in cases.items():
-        once, tenfold = (cpu_seconds(partial(decide, snapshot(scale), policy), 5) for scale in (1, 10))
+        once, tenfold = (cpu_seconds(partial(decide, snapshot(scale), policy), 3) for scale in (1, 10))
         print(
             json.dumps(
                 {"case": name, "seconds": once, "at_ten_times": tenfold, "ratio": round(tenfold / once, 1)}

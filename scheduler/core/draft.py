@@ -304,11 +304,6 @@ class Draft:
         return reasons
 
 
-def kind(job: JobView) -> Hashable:
-    """Jobs of one kind fit, or fail to, for the same reasons."""
-    return job.roles, job.checkpoints, job.pool, job.store, job.queue, job.owner
-
-
 def _in_rank_order(job: JobView, slots: Slots) -> Slots:
     order = {role.name: position for position, role in enumerate(job.roles)}
     return tuple(sorted(slots, key=lambda slot: (order[slot.role], slot.index)))

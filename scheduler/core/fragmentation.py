@@ -89,7 +89,11 @@ class Mix:
 
     def _make(self, node: NodeView) -> int:
         if (make := self._make_of.get(node.id)) is None:
-            traits = (tuple((device.model, device.memory) for device in node.devices), node.labels, node.taints)
+            traits = (
+                tuple((device.model, device.memory) for device in node.devices),
+                node.labels,
+                node.taints,
+            )
             if traits not in self._makes:
                 self._makes[traits] = len(self._weights)
                 self._weights.append(self._weights_on(node))
@@ -99,7 +103,7 @@ class Mix:
     def _weights_on(self, node: NodeView) -> Floats:
         """How much each shape matters, or zero if it may not use the node.
 
-        Dividing by its size counts GPU in replicas. Small shapes then weigh most, and they fill the last gaps.
+        Dividing by its size counts GPU in replicas, so the small shapes that fill the last gaps weigh most.
         """
         models = {device.model for device in node.devices}
         weights = np.array([count / demand.gpu_milli for (demand, _), count in self._seen])

@@ -141,8 +141,8 @@ def _fill_role(cluster: Cluster, part: Part, domain: Domain, gang: Sequence[Slot
 
     for node in dict.fromkeys(slot.node for slot in sorted(gang, key=lambda s: s.role != PARAMETER_SERVER)):
         fill(node)
-    if len(left) > 1:
-        vacancies.refresh()
+    vacancies.refresh()
+    if left and not vacancies.best(len(left)):
         for node in vacancies.roomiest_first():
             if vacancies.capacity[node] >= len(left):
                 break

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from scheduler.core import wording
 from scheduler.core.model import JobView, QueueView
@@ -11,6 +11,9 @@ from scheduler.core.model import JobView, QueueView
 class Quotas:
     def __init__(self, queues: Iterable[QueueView]) -> None:
         self._queues = {queue.name: queue for queue in queues}
+        self._capping_users = {
+            name for name, queue in self._queues.items() if queue.user_limit_milli is not None
+        }
         self.by_queue: Counter[str] = Counter()
         self.by_owner: Counter[tuple[str, str]] = Counter()
 
@@ -23,6 +26,11 @@ class Quotas:
         if name not in self._queues:
             self._queues[name] = QueueView(name)
         return self._queues[name]
+
+    def kind(self, job: JobView) -> Hashable:
+        """Jobs of one kind fit, or fail to, for the same reasons."""
+        owner = job.owner if job.queue in self._capping_users else None
+        return job.roles, job.checkpoints, job.pool, job.store, job.queue, owner
 
     def charge(self, job: JobView, gpu_milli: int) -> None:
         self.by_queue[job.queue] += gpu_milli

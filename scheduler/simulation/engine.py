@@ -18,7 +18,6 @@ from scheduler.core import (
     service,
 )
 from scheduler.core.cluster import Cluster, Layout
-from scheduler.core.draft import kind
 from scheduler.core.quotas import Quotas
 from scheduler.core.transitions import changed_by, requeued, served_by, stopped
 from scheduler.simulation.backlog import Backlog
@@ -60,7 +59,7 @@ def _refuse_the_impossible(workload: Workload) -> None:
     quotas = Quotas(workload.queues)
     first_of_kind: dict[Hashable, SimulatedJob] = {}
     for job in workload.jobs:
-        first_of_kind.setdefault(kind(job.view), job)
+        first_of_kind.setdefault(quotas.kind(job.view), job)
     for job in first_of_kind.values():
         over_limit = job.view.least_gpu_milli > quotas.ceiling(job.view)
         if why := quotas.excess(job.view) if over_limit else never_fits(job.view, workload.nodes):

@@ -30,6 +30,8 @@ def read_trace(path: Path, speeds: Mapping[str, SpeedCurve] | None = None) -> tu
     shapes: dict[RoleView, tuple[RoleView]] = {}
     jobs = []
     for number, row in enumerate(rows, start=1):
+        if row.text("job").lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
+            raise row.error("this looks like a row of totals; remove it, or rename the job")
         role = _role(row)
         view = JobView(
             id=number,

@@ -12,6 +12,7 @@ def test_time_limits_give_a_start_estimate():
     cluster = behind(job(1, 4, time_limit=HOUR), job(2, 8, time_limit=HOUR), job(3, 8))
     answer = explain(cluster, "goodput", 3)
     assert (answer.place_in_line, answer.ahead, answer.start_estimate) == (2, (2,), 2 * HOUR)
+    assert answer.reason.endswith("Job 2 is first in line.")
 
 
 def test_without_time_limits_the_start_is_unknown():

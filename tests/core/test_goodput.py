@@ -70,7 +70,9 @@ def test_shrinking_comes_before_stopping():
 
 
 def test_the_victim_is_the_job_that_loses_least_and_the_rest_are_spared():
-    old, new = (running(job(number, 3, placed_at=at), *on(0, range(at, at + 3))) for number, at in ((1, 0), (2, 3)))
+    old, new = (
+        running(job(number, 3, placed_at=at), *on(0, range(at, at + 3))) for number, at in ((1, 0), (2, 3))
+    )
     saves = running(job(3, 2, checkpoints=True), *on(0, [6, 7]))
     assert stopped(plan_for(nodes(1), old, new, saves, job(4, 2, priority=1))) == {3}
     assert stopped(plan_for(nodes(1), old, new, saves, job(4, 3, priority=1))) == {2}
@@ -80,6 +82,7 @@ def test_the_minimum_running_time_counts_from_the_first_step_and_yields_only_to_
     veteran = whole_node(job(1, 8, checkpoints=True, gpu_seconds=1e6, first_step_at=SOON - 10))
     shielded = plan_for(nodes(1), veteran, job(2))
     assert (shielded.acts, shielded.revisit_at) == (False, SOON + 50)
+    assert "have not had their minimum run of 60 seconds" in shielded.reasons[2]
     assert stopped(plan_for(nodes(1), veteran, job(2), now=SOON + 50)) == {1}
     assert stopped(plan_for(nodes(1), veteran, job(2, priority=1))) == {1}
 
@@ -100,7 +103,9 @@ def test_a_job_that_has_waited_long_enough_goes_before_newcomers():
 def test_a_queue_takes_back_its_quota_even_from_a_higher_priority_but_no_more():
     queues = (QueueView("a", 4000), QueueView("b", 4000))
     borrowers = [running(job(n, 2, queue="b", priority=5), *on(0, [2 * n, 2 * n + 1])) for n in range(4)]
-    cluster = Snapshot(SOON, nodes(1), (*borrowers, job(4, 4, queue="a"), job(5, 2, queue="a")), queues=queues)
+    cluster = Snapshot(
+        SOON, nodes(1), (*borrowers, job(4, 4, queue="a"), job(5, 2, queue="a")), queues=queues
+    )
     assert {stop.cause for stop in checked(cluster).stops} == {StopCause.RECLAIM}
     assert sorted(sizes(settle(cluster)).values()) == [2, 2, 4]
 

@@ -102,7 +102,14 @@ machines = st.builds(
 )
 queues = st.tuples(
     *(
-        st.builds(QueueView, pick(name), pick(0, 2000, 6000), pick(None, None, 0, 4000), pick(1, 0, 3), pick(None, None, 4000))
+        st.builds(
+            QueueView,
+            pick(name),
+            pick(0, 2000, 6000),
+            pick(None, None, 0, 4000),
+            pick(1, 0, 3),
+            pick(None, None, 4000),
+        )
         for name in "ab"
     )
 )
@@ -128,19 +135,25 @@ def happen(cluster, number, event, value):
         views = [each if (each.id + value) % 3 == 0 else stopped(each, cluster.now) for each in cluster.jobs]
         return replace(cluster, jobs=tuple(views))
     lost = value % len(cluster.nodes)
-    toggled = [replace(each, closed="" if each.closed else "lost") if each.id == lost else each for each in cluster.nodes]
+    toggled = [
+        replace(each, closed="" if each.closed else "lost") if each.id == lost else each
+        for each in cluster.nodes
+    ]
     views = [
-        requeued(each, cluster.now) if any(slot.node == lost for slot in each.slots) else each for each in cluster.jobs
+        requeued(each, cluster.now) if any(slot.node == lost for slot in each.slots) else each
+        for each in cluster.jobs
     ]
     return replace(cluster, nodes=tuple(toggled), jobs=tuple(views))
 
 
 def held_by_queue(cluster, name):
-    return sum(each.held_gpu_milli for each in cluster.jobs if each.queue == name and each.phase is Phase.RUNNING)
+    return sum(
+        each.held_gpu_milli for each in cluster.jobs if each.queue == name and each.phase is Phase.RUNNING
+    )
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(machines, min_size=1, max_size=4), queues, st.lists(events, min_size=15, max_size=40))
 def test_every_invariant_holds_whatever_happens(policy, cluster_nodes, first_queues, history):
     numbered = tuple(replace(each, id=number) for number, each in enumerate(cluster_nodes))

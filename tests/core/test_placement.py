@@ -49,7 +49,9 @@ def test_only_a_gang_that_checkpoints_needs_one_store():
 
 
 def test_fractions_share_a_device_but_never_straddle_two():
-    plan = plan_for(nodes(1, 2), *(job(number, role(gpu=gpu)) for number, gpu in enumerate([0.6, 0.6, 0.5, 0.4])))
+    plan = plan_for(
+        nodes(1, 2), *(job(number, role(gpu=gpu)) for number, gpu in enumerate([0.6, 0.6, 0.5, 0.4]))
+    )
     assert set(started(plan)) == {0, 1, 3}
 
 
@@ -76,7 +78,9 @@ def test_models_labels_and_taints_limit_the_nodes(rules, expected):
 
 
 def test_a_gang_keeps_to_one_rack_unless_that_takes_more_nodes():
-    assert set(nodes_of(plan_for([node(0, rack="a"), node(1, rack="b"), node(2, rack="b")], job(1, 16)), 1)) == {1, 2}
+    assert set(
+        nodes_of(plan_for([node(0, rack="a"), node(1, rack="b"), node(2, rack="b")], job(1, 16)), 1)
+    ) == {1, 2}
     cluster = [node(0, rack="a"), node(1, rack="b"), node(2, 4, rack="b"), node(3, 4, rack="b")]
     assert set(nodes_of(plan_for(cluster, job(1, 16)), 1)) == {0, 1}
 
@@ -118,7 +122,8 @@ def test_a_gang_is_placed_and_accepted_exactly_when_some_arrangement_fits(machin
 
     def holds(homes):
         return all(
-            sum(need[resource] for need, home in zip(replicas, homes, strict=True) if home == at) <= has[resource]
+            sum(need[resource] for need, home in zip(replicas, homes, strict=True) if home == at)
+            <= has[resource]
             for at, has in enumerate(machines)
             for resource in (0, 1)
         )

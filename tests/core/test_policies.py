@@ -6,7 +6,20 @@ import pytest
 
 from scheduler.core import POLICIES, QueueView, Snapshot, decide
 from scheduler.core.transitions import apply
-from tests.core.builders import checked, job, nodes, on, plan_for, resized, role, running, settle, sizes, started, then
+from tests.core.builders import (
+    checked,
+    job,
+    nodes,
+    on,
+    plan_for,
+    resized,
+    role,
+    running,
+    settle,
+    sizes,
+    started,
+    then,
+)
 
 
 def async_job(number, workers, **fields):
@@ -64,7 +77,9 @@ def test_an_unknown_policy_is_named():
 @pytest.fixture
 def grown():
     """A parameter-server job that dragon has grown over both nodes."""
-    return settle(then(settle(Snapshot(0, nodes(2, 4), (async_job(1, (2, 8)),)), "dragon"), after=60), "dragon")
+    return settle(
+        then(settle(Snapshot(0, nodes(2, 4), (async_job(1, (2, 8)),)), "dragon"), after=60), "dragon"
+    )
 
 
 def test_dragon_grows_jobs_after_60_quiet_seconds_near_their_server_and_no_further_than_max():

@@ -73,7 +73,9 @@ def test_small_jobs_backfill_only_if_they_cannot_delay_a_big_one():
 def test_a_stream_of_small_jobs_does_not_starve_a_big_one(checkpoints, queue):
     cluster = then(settle(Snapshot(0, nodes(1), (job(0),))), job(99, 8))
     for number in range(1, 20):
-        cluster = without(then(cluster, job(number, checkpoints=checkpoints, queue=queue), after=40), number - 4)
+        cluster = without(
+            then(cluster, job(number, checkpoints=checkpoints, queue=queue), after=40), number - 4
+        )
         cluster = settle(cluster)
         if 99 in sizes(cluster):
             break

@@ -4,11 +4,29 @@ import random
 import pytest
 
 from scheduler.core import POLICIES, QueueView, Settings, SpeedCurve
-from scheduler.simulation import Fault, InputError, SimulatedJob, Workload, backlog, read_speeds, read_trace, simulate, uniform_nodes
+from scheduler.simulation import (
+    Fault,
+    InputError,
+    SimulatedJob,
+    Workload,
+    backlog,
+    read_speeds,
+    read_trace,
+    simulate,
+    uniform_nodes,
+)
 from tests.core.builders import job, role
 from tests.support import needs
 
-RIGID = ["tiresias-60", "philly-2869ce", "philly-0e4a51", "philly-ee9e8c", "philly-b436b2", "itp-02", "itp-06"]
+RIGID = [
+    "tiresias-60",
+    "philly-2869ce",
+    "philly-0e4a51",
+    "philly-ee9e8c",
+    "philly-b436b2",
+    "itp-02",
+    "itp-06",
+]
 
 
 def workload(*jobs, nodes=1, **fields):
@@ -26,7 +44,9 @@ def test_an_independent_simulator_is_matched_exactly(trace, policy):
     rows = csv.DictReader((folder / "reference.csv").read_text().splitlines())
     [expected] = [row for row in rows if (row["trace"], row["policy"]) == (trace, policy)]
     cluster = uniform_nodes(int(expected["gpus"]) // 8, 8)
-    found = simulate(Workload(read_trace(folder / f"{trace}.csv"), cluster), policy, Settings(restart_cost=0)).summary()
+    found = simulate(
+        Workload(read_trace(folder / f"{trace}.csv"), cluster), policy, Settings(restart_cost=0)
+    ).summary()
     for key in ("jobs", "mean_jct_s", "p99_jct_s", "mean_wait_s", "makespan_s", "utilisation"):
         assert round(found[key], 6 if key == "utilisation" else 3) == float(expected[key]), key
 
@@ -93,7 +113,9 @@ def test_a_job_that_can_never_run_is_refused(fields, gpus, cause):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_hiding_the_tail_of_the_backlog_changes_nothing(policy, monkeypatch):
     chance = random.Random(1)
-    views = [job(n, chance.choice([1, 1, 2, 8]), checkpoints=True, submitted_at=n // 20 * 900) for n in range(120)]
+    views = [
+        job(n, chance.choice([1, 1, 2, 8]), checkpoints=True, submitted_at=n // 20 * 900) for n in range(120)
+    ]
     jobs = workload(*((view, chance.lognormvariate(7, 1.5)) for view in views), nodes=3)
     with_tail_hidden = simulate(jobs, policy, verify=True)
     monkeypatch.setattr(backlog, "SHOWN", len(views))

@@ -3,7 +3,15 @@ import math
 
 import pytest
 
-from scheduler.simulation import Fault, InputError, read_faults, read_speeds, read_trace, tables, uniform_nodes
+from scheduler.simulation import (
+    Fault,
+    InputError,
+    read_faults,
+    read_speeds,
+    read_trace,
+    tables,
+    uniform_nodes,
+)
 
 HEADER = "job,submit_s,gpus,duration_s\n"
 
@@ -45,11 +53,15 @@ def test_a_trace_reads_the_same_however_it_was_saved(saved, text):
         (HEADER + "a,0,1.5,5\n", "line 2: gpus is 1.5; it must be a whole number"),
         (HEADER + "a,0,1,-5\n", "line 2: duration_s is -5"),
         (HEADER + "a,nan,1,5\n", "line 2: submit_s is 'nan'"),
+        (HEADER + "a,0,1,5\nTotal,0,1,5\n", "line 3: this looks like a row of totals"),
         (HEADER + "a,0,1\n", "line 2: duration_s is empty"),
         (HEADER + "a,0,1,1,200\n", "line 2: there are 5 cells"),
         (HEADER + 'a,0,1,"5\n', "line 2: unexpected end"),
         ("job;submit_s;gpus;duration_s\na;0;1;1.200\n", "line 2: .* could be thousands"),
-        ("job,submit_s,gpus,duration_s,min_gpus\na,0,2,5,3\n", "line 2: min_gpus is 3; it must be from 1 to 2"),
+        (
+            "job,submit_s,gpus,duration_s,min_gpus\na,0,2,5,3\n",
+            "line 2: min_gpus is 3; it must be from 1 to 2",
+        ),
         ("job,submit_s,gpus,duration_s,profile\na,0,2,5,bert\n", "line 2: profile 'bert' is not in"),
         (HEADER.encode() + b"caf\xe9,0,1,5\n", "line 2: this is not UTF-8"),
     ],

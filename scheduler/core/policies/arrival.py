@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from scheduler.core import wording
-from scheduler.core.draft import Draft, kind
+from scheduler.core.draft import Draft
 from scheduler.core.model import JobView
 
 
@@ -41,10 +41,10 @@ def admit_in_order(draft: Draft, *, strict: bool) -> None:
     line = in_arrival_order(draft)
     draft.line = [job.id for job in line]
     for position, job in enumerate(line):
-        if (reason := refused.get(kind(job))) is not None and job.id not in draft.promised:
+        if (reason := refused.get(draft.quotas.kind(job))) is not None and job.id not in draft.promised:
             draft.reasons[job.id] = reason
         elif not admit(draft, job):
-            draft.reasons[job.id] = refused[kind(job)] = draft.refuse(job)
+            draft.reasons[job.id] = refused[draft.quotas.kind(job)] = draft.refuse(job)
             # A job held up by its own limits, or too big for the cluster, holds up nobody else.
             if strict and draft.within_limits(job) and draft.could_ever_run(job):
                 behind = f"Behind {wording.job_and_needs(job)}; policy fifo lets no job overtake."

@@ -7,7 +7,7 @@ room, and lets a job that cannot fit block nobody.
 from collections.abc import Hashable, Iterator
 
 from scheduler.core import service, wording
-from scheduler.core.draft import Draft, kind
+from scheduler.core.draft import Draft
 from scheduler.core.model import JobView, Phase, StopCause
 from scheduler.core.placement import largest_fit
 from scheduler.core.policies.arrival import admit, in_arrival_order
@@ -34,7 +34,7 @@ def _admit(draft: Draft, elastic: list[JobView]) -> None:
         is_urgent = job.priority > 0 or job.id in draft.promised or draft.now >= promoted_at
         if elastic and not is_urgent:
             draft.revisit(promoted_at)
-        case = (kind(job), job.priority, is_urgent)
+        case = (draft.quotas.kind(job), job.priority, is_urgent)
         if case not in refused:
             if admit(draft, job) or (is_urgent and _scale_down_for(draft, job, elastic)):
                 continue

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from scheduler.core import service
-from scheduler.core.draft import Draft, kind
+from scheduler.core import service, wording
+from scheduler.core.draft import Draft
 from scheduler.core.model import JobView, Phase
 from scheduler.core.placement import fits
 from scheduler.core.policies.sizing import share_spare
@@ -40,7 +40,7 @@ class Admission:
         draft = self._draft
         for job in self._standing.line():
             draft.line.append(job.id)
-            case = (kind(job), job.priority, job.id in draft.promised)
+            case = (draft.quotas.kind(job), job.priority, job.id in draft.promised)
             if (reason := self._no_room.get(case)) is None:
                 reason = self._admit(job, case)
             if reason is not None:
@@ -86,8 +86,12 @@ class Admission:
     def _refuse(self, job: JobView, case: Hashable) -> str:
         self._blocked.append(job)
         self.reservations.add_blocked(job)
-        self._no_room[case] = self._draft.refuse(job)
-        return self._no_room[case]
+        reason, first = self._draft.refuse(job), self._blocked[0]
+        if job.id in self._victims.thwarted:
+            least = wording.duration(self._draft.settings.min_run)
+            reason += f" Jobs that could give way have not had their minimum run of {least}."
+        self._no_room[case] = f"{reason} Job {first.id} is first in line."
+        return reason if job is first else self._no_room[case]
 
     def _watch_the_clock(self) -> None:
         """Time alone changes who outranks whom: runners rise through the bands and waiters sink."""

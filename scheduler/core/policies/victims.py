@@ -14,6 +14,8 @@ from scheduler.core.preemption import STOP, Concession
 class Victims:
     def __init__(self, draft: Draft, standing: Standing) -> None:
         self._draft, self._standing = draft, standing
+        # Jobs that were denied a victim only by its minimum running time.
+        self.thwarted: set[int] = set()
 
     def concessions(self, job: JobView) -> Iterator[Concession]:
         """Every shrink that the job may ask for, then every stop."""
@@ -27,13 +29,7 @@ class Victims:
             if not by_right and not self._competes(job, queue, priority):
                 continue
             for victim in self._groups[priority, queue]:
-                if not by_right and not service.is_movable(victim):
-                    break
-                if (
-                    not by_right
-                    and queue == job.queue
-                    and self._standing.band(victim) < self._standing.band(job)
-                ):
+                if not by_right and self._none_from(victim, job):
                     break
                 if (
                     draft.slots[victim.id]
@@ -46,6 +42,14 @@ class Victims:
         """Whether the job may stop the victim once the victim's minimum running time is over."""
         return self._cause(job, victim) is not None
 
+    def _none_from(self, victim: JobView, job: JobView) -> bool:
+        """Whether neither this victim nor any after it in its group can be stopped on equal terms."""
+        band = self._standing.band
+        return not service.is_movable(victim) or (
+            victim.queue == job.queue
+            and (band(victim), victim.submitted_at, victim.id) < (band(job), job.submitted_at, job.id)
+        )
+
     def _most_served_first(self, group: tuple[int, str]) -> tuple[int, bool, float, str]:
         priority, queue = group
         borrows, share = self._draft.quotas.share(queue)
@@ -57,6 +61,7 @@ class Victims:
         if job.priority > victim.priority or until <= draft.now:
             return False
         draft.revisit(until)
+        self.thwarted.add(job.id)
         return True
 
     def _right(self, job: JobView, queue: str, priority: int) -> StopCause | None:
@@ -113,7 +118,7 @@ class Victims:
             groups.setdefault((job.priority, job.queue), []).append(job)
         return groups
 
-    def _loss(self, job: JobView) -> tuple[bool, float, float]:
+    def _loss(self, job: JobView) -> tuple[bool, float, float, int]:
         if service.is_movable(job):
-            return False, -self._standing.band(job), -job.submitted_at
-        return True, (self._draft.now - job.placed_at) * job.held_gpu_milli, -job.submitted_at
+            return False, -self._standing.band(job), -job.submitted_at, -job.id
+        return True, (self._draft.now - job.placed_at) * job.held_gpu_milli, -job.submitted_at, -job.id
