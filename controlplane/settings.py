@@ -54,6 +54,7 @@ CSRF_TRUSTED_ORIGINS = env.list("CSRF_TRUSTED_ORIGINS", default=[])
 INSTALLED_APPS = [
     "controlplane",
     "controlplane.accounts",
+    "controlplane.dashboard",
     "scheduler",
     "jobs",
     "django.contrib.admin",
@@ -70,6 +71,9 @@ INSTALLED_APPS = [
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
+    "controlplane.dashboard.middleware.content_security_policy",
+    "controlplane.dashboard.middleware.reload_when_signed_out",
+    "controlplane.dashboard.middleware.browser_time_zone",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",

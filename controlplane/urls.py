@@ -8,5 +8,6 @@ urlpatterns = [
     path("readyz", probes.readyz),
     path("api/v1/", include("controlplane.api.urls")),
     path("", include("controlplane.accounts.urls")),
+    path("", include("controlplane.dashboard.urls")),
     path("admin/", admin.site.urls),
 ]

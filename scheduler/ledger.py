@@ -1,7 +1,7 @@
 """Goodput: what became of every allocated GPU-second. The parts add up to the whole by construction."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -39,6 +39,11 @@ def totals(jobs: QuerySet[Job], by: str, since: datetime | None = None) -> dict[
             for part in PARTS:
                 result[names.get(by, entry.node)][part] += getattr(entry, part)
     return {group: _with_summary(parts) for group, parts in sorted(result.items())}
+
+
+def overall(groups: Collection[Mapping[str, float]]) -> dict[str, Any]:
+    """The sum of what `totals` gives for each group."""
+    return _with_summary({part: sum(group[part] for group in groups) for part in PARTS})
 
 
 def furthest_progress(replicas: Iterable[Replica]) -> Progress | None:

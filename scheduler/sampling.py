@@ -21,7 +21,7 @@ def sample_if_due(control: Control) -> None:
     now = timezone.now()
     if control.ticked_at and now - control.ticked_at < EVERY:
         return
-    sample = _measure()
+    sample = measure()
     sample.lasting = not ClusterSample.objects.filter(lasting=True, at__gt=now - LASTING_EVERY).exists()
     with transaction.atomic():
         if not Control.objects.filter(ticked_at=control.ticked_at).update(ticked_at=now):
@@ -33,7 +33,7 @@ def sample_if_due(control: Control) -> None:
             ).delete()
 
 
-def _measure() -> ClusterSample:
+def measure() -> ClusterSample:
     devices = Device.objects.filter(present=True, node__in=Node.objects.known())
     working = devices.filter(node__state=NodeState.READY)
     offered = working.filter(disabled=False, node__in=Node.objects.open())

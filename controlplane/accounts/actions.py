@@ -51,3 +51,10 @@ def ensure_admin(name: str, *, actor: Actor) -> User:
             return user
         record("user.created", f"Created the admin {name}.", actor=actor)
         return User.objects.create_superuser(name)
+
+
+def set_password(user: User, password: str, *, actor: Actor) -> None:
+    user.set_password(password)
+    with transaction.atomic():
+        user.save(update_fields=["password"])
+        record("user.password_set", f"Set the password of {user}.", actor=actor)

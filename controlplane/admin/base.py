@@ -1,0 +1,44 @@
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from django.contrib import admin, messages
+from django.http import HttpRequest
+
+from controlplane.dashboard.pages import refusals_shown
+from jobs.audit import Actor
+from muster.units import listed
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+else:
+    ModelAdmin = admin.ModelAdmin
+Row = TypeVar("Row")
+
+
+class ReadOnlyAdmin(ModelAdmin):
+    """For rows that only actions may change."""
+
+    show_full_result_count = False
+    list_per_page = 50
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+
+def apply_to_each(
+    request: HttpRequest, rows: Iterable[Row], action: Callable[..., object], done: str
+) -> None:
+    """One row's refusal is shown, and does not stop the rest."""
+    changed = []
+    for row in rows:
+        with refusals_shown(request):
+            action(row, actor=Actor.of(request.user))
+            changed.append(row)
+    if changed:
+        messages.success(request, f"{done} {listed(changed)}.")

@@ -1,0 +1,53 @@
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Count, QuerySet
+from django.http import HttpRequest
+
+from controlplane.admin.base import ModelAdmin
+from jobs.audit import Actor
+from jobs.models import Queue
+from scheduler.actions.queues import save_queue
+
+
+@admin.register(Queue)
+class QueueAdmin(ModelAdmin):
+    list_display = ["name", "quota", "borrow_limit", "weight", "user_limit", "member_count"]
+    search_fields = ["name"]
+    filter_horizontal = ["members"]
+    fieldsets = [
+        (None, {"fields": ["name"]}),
+        ("Share of the GPUs", {"fields": ["quota", "borrow_limit", "weight", "user_limit"]}),
+        ("People", {"fields": ["members"]}),
+        (
+            "Limits on jobs",
+            {
+                "description": "Write a length of time as 12:00:00, or with days as 7 00:00:00.",
+                "fields": ["max_priority", "default_time_limit", "max_time_limit", "max_grace"],
+            },
+        ),
+        ("Defaults for replicas", {"fields": ["cpu_per_gpu", "memory_per_gpu"]}),
+    ]
+
+    @admin.display(description="Members", ordering="member_count")
+    def member_count(self, queue: Any) -> int:
+        return int(queue.member_count)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Queue]:
+        return Queue.objects.annotate(member_count=Count("members")).order_by("name")
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Queue | None = None) -> list[str]:
+        """Specs name their queue."""
+        return ["name"] if obj else []
+
+    def has_delete_permission(self, request: HttpRequest, obj: Queue | None = None) -> bool:
+        """Jobs and usage name their queue for good. One with no members is closed."""
+        return False
+
+    def save_model(self, request: HttpRequest, obj: Queue, form: Any, change: bool) -> None:
+        if form.changed_data:
+            changes = {name: form.cleaned_data[name] for name in form.changed_data}
+            save_queue(obj, changes, actor=Actor.of(request.user))
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        """`save_queue` has set the members."""

@@ -1,0 +1,77 @@
+"""Jobs, and the audit log."""
+
+from collections.abc import Callable
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+from controlplane.admin.base import ReadOnlyAdmin, apply_to_each
+from controlplane.dashboard.templatetags.dashboard import job_link, plain
+from jobs.models import Event, Job
+from scheduler.actions import jobs as actions
+
+SUBJECTS = ("job", "attempt", "replica", "node", "device", "queue", "user", "token")
+
+
+@admin.register(Job)
+class JobAdmin(ReadOnlyAdmin):
+    list_display = ["id", "name", "state", "owner", "queue", "priority", "submitted_at"]
+    list_display_links = ["id", "name"]
+    list_filter = ["state", "queue"]
+    list_select_related = ["owner", "queue"]
+    search_fields = ["name"]
+    ordering = ["-id"]
+    fields = ["name", "state", "reason", "owner", "queue", "priority", "submitted_at", "ended_at"]
+    actions = ["cancel", "preempt", "suspend", "resume"]
+
+    def view_on_site(self, job: Job) -> str:  # type: ignore[override]
+        return job.get_absolute_url()
+
+    @admin.action(description="Cancel the selected jobs")
+    def cancel(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        _apply(request, jobs, actions.cancel, "Cancelled")
+
+    @admin.action(description="Preempt the selected jobs")
+    def preempt(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        _apply(request, jobs, actions.preempt, "Preempted")
+
+    @admin.action(description="Suspend the selected jobs")
+    def suspend(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        _apply(request, jobs, actions.suspend, "Suspended")
+
+    @admin.action(description="Resume the selected jobs")
+    def resume(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        _apply(request, jobs, actions.resume, "Resumed")
+
+
+def _apply(request: HttpRequest, jobs: QuerySet[Job], action: Callable[..., Job], done: str) -> None:
+    apply_to_each(request, jobs, lambda job, actor: action(job.pk, actor=actor), done)
+
+
+class SubjectFilter(admin.SimpleListFilter):
+    """A filter on `kind` itself would read the whole log to find its choices."""
+
+    title = parameter_name = "subject"
+
+    def lookups(self, request: HttpRequest, model_admin: object) -> list[tuple[str, str]]:
+        return [(subject, subject.capitalize()) for subject in SUBJECTS]
+
+    def queryset(self, request: HttpRequest, events: QuerySet[Event]) -> QuerySet[Event]:
+        return events.filter(kind__startswith=f"{self.value()}.") if self.value() in SUBJECTS else events
+
+
+@admin.register(Event)
+class EventAdmin(ReadOnlyAdmin):
+    list_display = fields = ["at", "actor", "kind", "what", "about"]
+    list_filter = [SubjectFilter, "at"]
+    search_fields = ["message", "=actor", "=node"]
+    ordering = ["-id"]
+    sortable_by = []
+
+    @admin.display(description="What happened")
+    def what(self, event: Event) -> str:
+        return plain(event.message)
+
+    def about(self, event: Event) -> str:
+        return job_link(event.job_id, f"job {event.job_id}") if event.job_id else event.node

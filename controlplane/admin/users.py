@@ -1,0 +1,92 @@
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.contrib.auth import admin as auth
+from django.contrib.auth.forms import AdminUserCreationForm, UserChangeForm
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+from controlplane.accounts.models import User
+from jobs.audit import Actor, record
+from jobs.models import Queue
+
+
+class Membership(forms.ModelForm):  # type: ignore[type-arg]
+    queues = forms.ModelMultipleChoiceField(
+        Queue.objects.all(),
+        widget=forms.CheckboxSelectMultiple,
+        required=False,
+        help_text="Where they may submit. Jobs share the agent's Unix account: add only people you trust.",
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.instance.pk:
+            self.initial["queues"] = list(self.instance.queues.all())
+        if field := self.fields.get("is_superuser"):
+            field.label, field.help_text = "Admin", "Sees and may change every job, node, queue and user."
+
+
+class AddForm(Membership, AdminUserCreationForm):  # type: ignore[type-arg]
+    pass
+
+
+class ChangeForm(Membership, UserChangeForm):  # type: ignore[type-arg]
+    pass
+
+
+@admin.register(User)
+class UserAdmin(auth.UserAdmin):  # type: ignore[type-arg]
+    form, add_form = ChangeForm, AddForm
+    list_display = ["username", "email", "member_of", "is_admin", "is_active", "last_login"]
+    list_filter = ["is_superuser", "is_active", "queues"]
+    filter_horizontal = []
+    fieldsets = [
+        (None, {"fields": ["username", "password", "email"]}),
+        ("Rights", {"fields": ["is_active", "is_superuser", "queues"]}),
+    ]
+    add_fieldsets = [
+        (None, {"fields": ["username", "usable_password", "password1", "password2"]}),
+        ("Rights", {"fields": ["is_superuser", "queues"]}),
+    ]
+
+    @admin.display(description="Queues")
+    def member_of(self, user: User) -> str:
+        return ", ".join(map(str, user.queues.all()))
+
+    @admin.display(description="Admin", boolean=True, ordering="is_superuser")
+    def is_admin(self, user: User) -> bool:
+        return user.is_superuser
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[User]:
+        return super().get_queryset(request).prefetch_related("queues")
+
+    def get_readonly_fields(self, request: HttpRequest, obj: User | None = None) -> list[str]:
+        """So that there is always an admin left."""
+        return ["is_active", "is_superuser"] if obj == request.user else []
+
+    def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
+        """Jobs and usage name their owner for good. Someone who leaves is made inactive."""
+        return False
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        form.instance.queues.set(form.cleaned_data["queues"])
+
+    # The admin calls these two within each change's transaction, and after a change of password.
+
+    def log_addition(self, request: HttpRequest, obj: User, message: Any) -> Any:
+        record("user.created", f"Created {_described(obj)}.", actor=Actor.of(request.user))
+        return super().log_addition(request, obj, message)
+
+    def log_change(self, request: HttpRequest, obj: User, message: Any) -> Any:
+        entry = super().log_change(request, obj, message)
+        if message:
+            what = entry.get_change_message().removesuffix(".")
+            record("user.changed", f"{what} of {_described(obj)}.", actor=Actor.of(request.user))
+        return entry
+
+
+def _described(user: User) -> str:
+    rank = ("" if user.is_active else "inactive ") + ("admin" if user.is_superuser else "user")
+    return f"the {rank} {user} (queues: {', '.join(map(str, user.queues.all())) or 'none'})"

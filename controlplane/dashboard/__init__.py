@@ -1,0 +1,1 @@
+"""The pages. They show state and call actions; they change nothing themselves."""

@@ -1,0 +1,81 @@
+"""What someone ought to look at."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.db.models import Count, Q, QuerySet
+from django.urls import reverse
+from django.utils import timezone
+
+from controlplane.accounts.models import User
+from jobs.models import Job
+from jobs.states import LIVE_JOB_STATES
+from muster.units import about_duration, counted, listed
+from scheduler.models import Control, DeviceShare, Node, NodeState
+
+STALE_AFTER = timedelta(seconds=30)
+IDLE_AFTER = timedelta(minutes=10)
+MOST_JOBS = 5
+_TROUBLE = {
+    "lost": ("error", Q(state=NodeState.LOST), "Jobs that ran there have been moved."),
+    "unreachable": ("warning", Q(state=NodeState.UNREACHABLE), "Nothing new is placed there."),
+    "quarantined": (
+        "error",
+        Q(state=NodeState.READY) & ~Q(quarantine_evidence=""),
+        "Several jobs failed there first.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Concern:
+    tone: str
+    headline: str
+    detail: str
+    url: str = ""
+
+
+def concerns(user: User) -> list[Concern]:
+    return [*_scheduler(), *_nodes(), *_jobs(user)]
+
+
+def idle_shares() -> QuerySet[DeviceShare]:
+    """A GPU that was idle before its holder started is not held against it."""
+    since = timezone.now() - IDLE_AFTER
+    return DeviceShare.objects.filter(
+        held=True, device__idle_since__lte=since, placement__replica__started_at__lte=since
+    )
+
+
+def _scheduler() -> Iterator[Concern]:
+    ticked_at = Control.objects.values_list("ticked_at", flat=True).first()
+    remedy = "No job will start or be preempted. Check that Celery's worker and beat are running."
+    if ticked_at is None:
+        yield Concern("error", "The scheduler has not run yet.", remedy)
+    elif (silence := timezone.now() - ticked_at) > STALE_AFTER:
+        yield Concern(
+            "error", f"The scheduler last ran {about_duration(silence.total_seconds())} ago.", remedy
+        )
+
+
+def _nodes() -> Iterator[Concern]:
+    for status, (tone, condition, consequence) in _TROUBLE.items():
+        if names := list(Node.objects.filter(condition).values_list("name", flat=True)):
+            headline = f"{listed(names, most=3)} {'is' if len(names) == 1 else 'are'} {status}."
+            url = reverse("node", args=names) if len(names) == 1 else f"{reverse('cluster')}?status={status}"
+            yield Concern(tone, headline, consequence, url)
+
+
+def _jobs(user: User) -> Iterator[Concern]:
+    live = Job.objects.visible_to(user).filter(state__in=LIVE_JOB_STATES)
+    by_job = idle_shares().values_list("placement__replica__attempt__job")
+    idle = dict(by_job.annotate(Count("device", distinct=True)))
+    wasteful = sorted(live.filter(pk__in=idle).only("name"), key=lambda job: -idle[job.pk])
+    for job in wasteful[:MOST_JOBS]:
+        headline = f"{job.name} holds {counted(idle[job.pk], 'idle GPU')}."
+        detail = f"Allocated, yet unused for over {about_duration(IDLE_AFTER.total_seconds())}."
+        yield Concern("warning", headline, detail, job.get_absolute_url())
+    for job in live.filter(missed_save=True).only("name")[:MOST_JOBS]:
+        detail = "Check that it handles its signal, and that its grace is long enough."
+        yield Concern("warning", f"{job.name} was killed before it saved.", detail, job.get_absolute_url())

@@ -1,0 +1,13 @@
+# Each replica gets its own TF_CONFIG. A ps or worker with no command runs a TensorFlow server.
+name: parameter-server
+framework: tensorflow
+checkpoints: true
+workdir: /shared/my-project    # on every node; `muster run` uploads a folder instead
+roles:
+  chief:
+    command: [python, coordinator.py]
+  ps:
+    replicas: 1
+  worker:
+    replicas: 2
+    resources: {gpu: 1}

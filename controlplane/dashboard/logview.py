@@ -1,0 +1,131 @@
+"""Windows on a log, as HTML. The cost of each follows the window, never the size of the log."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from django.utils.html import escape, format_html
+from django.utils.safestring import SafeString, mark_safe
+from rich.ansi import AnsiDecoder
+from rich.color import ColorSystem
+from rich.style import Style
+from rich.text import Text
+
+from jobs.logs import Log
+from muster.terminal import colours_only
+
+WINDOW_BYTES = 128 << 10
+WINDOW_LINES = 500
+SEARCH_BYTES = 32 << 20
+SEARCH_BLOCK = 1 << 20
+MOST_MATCHES = 200
+MATCH_CONTEXT = 1000
+_MATCH = Style(reverse=True)
+
+
+@dataclass(frozen=True)
+class Window:
+    start: int
+    lines: list[SafeString]
+    # A line that has no end yet, such as a progress bar, and the offset from which to read it again.
+    unfinished: SafeString
+    resume: int
+
+
+@dataclass(frozen=True)
+class Match:
+    end: int
+    line: SafeString
+
+
+@dataclass(frozen=True)
+class Findings:
+    matches: list[Match]
+    # Where the search stopped, going backwards; 0 once it has covered the whole log.
+    start: int
+
+
+def window(log: Log, *, after: int = 0, before: int | None = None, lines: int = WINDOW_LINES) -> Window:
+    """The last lines between two offsets."""
+    end = log.size() if before is None else min(before, log.size())
+    start = max(min(after, end), end - WINDOW_BYTES)
+    *whole, rest = b"".join(log.read(start, end)).split(b"\n")
+    cut_short = start > after and len(whole) > 1
+    dropped = max(len(whole) - lines, int(cut_short))
+    start += sum(len(line) + 1 for line in whole[:dropped])
+    overwritten = rest.rstrip(b"\r").rfind(b"\r") + 1
+    decoder = AnsiDecoder()
+    return Window(
+        start=start,
+        lines=[_html(_decode(decoder, line)) for line in whole[dropped:]],
+        unfinished=_html(_decode(decoder, rest)),
+        resume=end - len(rest) + overwritten,
+    )
+
+
+def search(log: Log, phrase: str, *, before: int | None = None) -> Findings:
+    """The last lines that hold `phrase`, in any ASCII case, within a bounded stretch before an offset."""
+    end = log.size() if before is None else min(before, log.size())
+    floor, needle = max(end - SEARCH_BYTES, 0), phrase.encode().lower()
+    matches: list[Match] = []
+    while end > floor:
+        start = max(end - SEARCH_BLOCK, 0)
+        block = b"".join(log.read(start, end))
+        if start and (cut := block.find(b"\n", 0, -1) + 1):  # the next block takes that line whole
+            start, block = start + cut, block[cut:]
+        for left, right in _lines_holding(needle, block.lower()):
+            text = _decode(AnsiDecoder(), block[left:right])
+            text.highlight_regex(f"(?i){re.escape(phrase)}", _MATCH)
+            matches.append(Match(start + right + 1, _html(text)))
+            if len(matches) == MOST_MATCHES:
+                return Findings(matches[::-1], start + left)
+        end = start
+    return Findings(matches[::-1], end)
+
+
+def _lines_holding(needle: bytes, block: bytes) -> Iterator[tuple[int, int]]:
+    """Last first. Each of a progress bar's drawings counts as a line, and a very long line is clipped."""
+    end = len(block)
+    while (found := block.rfind(needle, 0, end)) >= 0:
+        past = found + len(needle)
+        lead = block[max(found - MATCH_CONTEXT, 0) : found]
+        trail = block[past : past + MATCH_CONTEXT]
+        end = found - len(re.split(rb"[\r\n]", lead)[-1])
+        yield end, past + len(re.split(rb"[\r\n]", trail)[0])
+
+
+def _decode(decoder: AnsiDecoder, line: bytes) -> Text:
+    """What a terminal would be left showing: the decoder keeps what follows the last carriage return."""
+    return decoder.decode_line(colours_only(line.decode(errors="replace")).rstrip("\r"))
+
+
+def _html(text: Text) -> SafeString:
+    plain = text.plain
+    classes: dict[int, list[str]] = {0: [], len(plain): []}
+    for span in text.spans:
+        classes.setdefault(span.start, [])
+        classes.setdefault(span.end, [])
+    edges = sorted(classes)
+    place = {edge: position for position, edge in enumerate(edges)}
+    for span in text.spans:
+        for edge in edges[place[span.start] : place[span.end]]:
+            classes[edge] += _classes(span.style)
+    pieces = (
+        format_html('<span class="{}">{}</span>', " ".join(classes[left]), plain[left:right])
+        if classes[left]
+        else escape(plain[left:right])
+        for left, right in pairwise(edges)
+    )
+    return mark_safe("".join(pieces))
+
+
+def _classes(style: Style | str) -> list[str]:
+    """Classes, because the Content-Security-Policy forbids inline styles. Backgrounds are dropped."""
+    if style is _MATCH:
+        return ["match"]
+    assert isinstance(style, Style)
+    names = [f"ansi-{name}" for name in ("bold", "dim", "italic", "underline") if getattr(style, name)]
+    if style.color and (colour := style.color.downgrade(ColorSystem.STANDARD).number) is not None:
+        names.append(f"ansi-{colour % 8}")
+    return names

@@ -1,0 +1,187 @@
+"""One job: its overview, each replica's variables, its events and its spec."""
+
+import json
+import shlex
+from typing import Any
+
+import yaml
+from django import forms
+from django.db.models import Count, QuerySet
+from django.http import Http404, HttpResponse
+from django.shortcuts import render
+from django.utils import timezone
+from django.views.decorators.http import require_safe
+
+from controlplane.dashboard import logview
+from controlplane.dashboard.goodput import Breakdown
+from controlplane.dashboard.pages import Request, page_of, understood, visible_job
+from controlplane.dashboard.timeline import timeline
+from controlplane.dashboard.views.preemptions import preemption_rows
+from jobs.launch import launch
+from jobs.logs import Log
+from jobs.models import Attempt, Job, Replica, Setback
+from jobs.states import ReplicaState
+from scheduler import explain, ledger
+from scheduler.models import DeviceShare, Preemption
+
+MOST_ATTEMPTS = 30
+REPLICAS_A_PAGE = 32
+LOG_LINES = 12
+SECRET_VARIABLE = "MUSTER_ATTEMPT_TOKEN"
+HIDDEN = "(hidden)"
+TABS = {
+    "job": "Overview",
+    "job-logs": "Logs",
+    "job-variables": "Variables",
+    "job-events": "Events",
+    "job-spec": "Spec",
+}
+
+
+class Choice(forms.Form):
+    attempt = forms.IntegerField(required=False)
+    replica = forms.IntegerField(required=False)
+
+
+@require_safe
+def overview(request: Request, job_id: int) -> HttpResponse:
+    job = visible_job(request, job_id)
+    context = job_context(request, job)
+    attempts, attempt = context["attempts"], context["attempt"]
+    usage = ledger.totals(Job.objects.filter(pk=job.pk), "job").get(job.pk)
+    preemptions = Preemption.objects.filter(attempt__in=attempts).values_list("pk", flat=True)
+    context |= {
+        "timeline": timeline(job, attempts),
+        "usage": usage and Breakdown.of(job.name, usage),
+        "first_failure": _first_failure(job),
+        "preemptions": preemption_rows(preemptions[:MOST_ATTEMPTS], request.user),
+    }
+    context |= _pace(job, attempts)
+    if attempt:
+        context |= _gang(request, attempt)
+    return render(request, "dashboard/job/overview.html", context)
+
+
+@require_safe
+def why(request: Request, job_id: int) -> HttpResponse:
+    """Fetched apart from the page, because a forecast runs the scheduling policy many times."""
+    job = visible_job(request, job_id)
+    return render(request, "dashboard/job/why.html", {"job": job, "answer": explain.why(job)})
+
+
+@require_safe
+def variables(request: Request, job_id: int) -> HttpResponse:
+    context = job_context(request, visible_job(request, job_id))
+    context |= replica_context(request, context["attempt"])
+    if (replica := context["replica"]) and (gang := replica.attempt.gang):
+        started = launch(gang, replica.member)
+        # `$(NAME)` can copy the token into any other value.
+        env = {name: value.replace(gang.token, HIDDEN) for name, value in started.env.items()}
+        of_framework = replica.attempt.job.framework.environment(gang, replica.member)
+        exported = (f"export {name}={shlex.quote(env[name])}" for name in env if name != SECRET_VARIABLE)
+        context |= {
+            "command": shlex.join(started.command).replace(gang.token, HIDDEN),
+            "variables": sorted(env.items(), key=lambda pair: pair[0] not in of_framework),
+            "exports": "\n".join(exported),
+        }
+    return render(request, "dashboard/job/variables.html", context)
+
+
+@require_safe
+def events(request: Request, job_id: int) -> HttpResponse:
+    job = visible_job(request, job_id)
+    context = job_context(request, job) | {"page": page_of(request, job.events.order_by("-id"))}
+    return render(request, "dashboard/job/events.html", context)
+
+
+@require_safe
+def spec(request: Request, job_id: int) -> HttpResponse:
+    job = visible_job(request, job_id)
+    return render(request, "dashboard/job/spec.html", job_context(request, job) | {"yaml": as_yaml(job)})
+
+
+def as_yaml(job: Job, *, short: bool = False) -> str:
+    fields = job.spec.model_dump(mode="json", exclude_none=True, exclude_defaults=short)
+    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=100)
+
+
+def job_context(request: Request, job: Job) -> dict[str, Any]:
+    """What the heading of every tab needs, and the attempt that the query string chooses."""
+    latest = job.attempts.defer("cluster_spec").annotate(size=Count("replicas")).order_by("-number")
+    attempts: list[Attempt] = list(latest[:MOST_ATTEMPTS])[::-1]
+    attempt = attempts[-1] if attempts else None
+    number = understood(Choice(request.GET)).get("attempt")
+    if number is not None and not (attempt := job.attempts.filter(number=number).first()):
+        raise Http404(f"Job {job.pk} has no attempt {number}.")
+    return {
+        "job": job,
+        "tabs": TABS,
+        "attempts": attempts,
+        "attempt": attempt,
+        "may_change": job.may_be_changed_by(request.user) and not job.is_final,
+        "elastic": next((role for role in job.roles.all() if role.min < role.max), None),
+    }
+
+
+def replica_context(request: Request, attempt: Attempt | None) -> dict[str, Any]:
+    """The replica that the query string chooses; else the one that failed first; else rank 0."""
+    if attempt is None:
+        return {"replica": None}
+    wanted = understood(Choice(request.GET)).get("replica", attempt.first_failure_id)
+    return {
+        "replica": attempt.replicas.filter(pk=wanted).first() or attempt.replicas.first(),
+        "replicas": [
+            (pk, f"{role}-{index} on {node}")
+            for pk, role, index, node in attempt.replicas.values_list("pk", "role", "index", "node_name")
+        ],
+    }
+
+
+def _pace(job: Job, attempts: list[Attempt]) -> dict[str, Any]:
+    live = attempts[-1] if attempts and not attempts[-1].ended_at else None
+    running = (timezone.now() - live.released_at).total_seconds() if live and live.released_at else 0
+    stepping = [attempt for attempt in attempts if attempt.step is not None]
+    step_seconds = next((attempt.step_seconds for attempt in stepping[::-1] if attempt.step_seconds), None)
+    return {
+        "step": stepping[-1].step if stepping else None,
+        "step_seconds": step_seconds,
+        "steps_a_second": step_seconds and 1 / step_seconds,
+        "running_seconds": job.run_seconds + running,
+    }
+
+
+def _first_failure(job: Job) -> Attempt | None:
+    """Later failures are often its echoes."""
+    setbacks = job.attempts.exclude(setback__in=["", Setback.RESTART])
+    return setbacks.select_related("first_failure").defer("cluster_spec").first()
+
+
+def _gang(request: Request, attempt: Attempt) -> dict[str, Any]:
+    page = page_of(request, attempt.replicas.all(), REPLICAS_A_PAGE)
+    speaker = page[0] if page else None
+    return {
+        "page": page,
+        "placed": _with_devices(list(page)),
+        "barrier": None if attempt.released_at else _barrier(attempt.replicas.all()),
+        "cluster_spec": attempt.cluster_spec and json.dumps(attempt.cluster_spec, indent=2),
+        "speaker": speaker,
+        "log": speaker and logview.window(Log(speaker), lines=LOG_LINES),
+    }
+
+
+def _with_devices(replicas: list[Replica]) -> list[tuple[Replica, list[DeviceShare]]]:
+    shares: dict[int, list[DeviceShare]] = {replica.pk: [] for replica in replicas}
+    found = DeviceShare.objects.filter(placement__replica__in=replicas).select_related("placement", "device")
+    for share in found.order_by("device__index"):
+        shares[share.placement.replica_id].append(share)
+    return [(replica, shares[replica.pk]) for replica in replicas]
+
+
+def _barrier(replicas: QuerySet[Replica]) -> dict[str, Any]:
+    missing = replicas.filter(port=None)
+    size = replicas.count()
+    return {
+        "size": size,
+        "registered": size - missing.count(),
+        "missing": missing.filter(state=ReplicaState.PENDING)[:REPLICAS_A_PAGE],
+    }

@@ -1,0 +1,95 @@
+"""Jobs, many at a time."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import django_filters as filters
+from django import forms
+from django.contrib import messages
+from django.db.models import Count, OuterRef, Q, QuerySet, Subquery, Sum
+from django.http import HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import reverse
+from django.views.decorators.http import require_POST, require_safe
+
+from controlplane.dashboard.pages import Request, checked, page_of, refusals_shown
+from jobs.audit import Actor
+from jobs.models import Job, Queue
+from jobs.states import JobState
+from muster.units import counted
+from scheduler.actions.jobs import cancel
+from scheduler.models import Placement
+
+SORTS = {"id": "pk", "name": "name", "state": "state", "priority": "priority", "attempts": "attempt_count"}
+
+
+class JobFilter(filters.FilterSet):  # type: ignore[misc]
+    q = filters.CharFilter(method="search", max_length=200)
+    queue = filters.ModelChoiceFilter(
+        queryset=Queue.objects.all(), to_field_name="name", empty_label="Every queue"
+    )
+    owner = filters.CharFilter("owner__username")
+    state = filters.ChoiceFilter(choices=JobState.choices)
+    sort = filters.OrderingFilter(fields={column: name for name, column in SORTS.items()})
+
+    def search(self, jobs: QuerySet[Job], name: str, phrase: str) -> QuerySet[Job]:
+        digits = phrase.removeprefix("#")
+        return jobs.filter(Q(name__icontains=phrase) | (Q(pk=int(digits)) if digits.isdecimal() else Q()))
+
+
+class Selection(forms.Form):
+    job = forms.ModelMultipleChoiceField(
+        Job.objects.none(), error_messages={"required": "tick at least one."}
+    )
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.POST)
+        self.fields["job"].queryset = Job.objects.visible_to(request.user)  # type: ignore[attr-defined]
+
+
+@require_safe
+def job_list(request: Request) -> HttpResponse:
+    visible = Job.objects.visible_to(request.user)
+    chosen = JobFilter(request.GET, visible)
+    of_any_state = JobFilter({**request.GET.dict(), "state": ""}, visible).qs
+    counts = dict(of_any_state.order_by().values_list("state").annotate(Count("pk")))
+    # Only ids are sorted and skipped: a job's row is wide.
+    page = page_of(request, chosen.qs.order_by(*chosen.qs.query.order_by, "-id").values_list("pk", flat=True))
+    context = {
+        "form": chosen.form,
+        "states": [(state, counts.get(state, 0)) for state in JobState.values],
+        "total": sum(counts.values()),
+        "page": page,
+        "jobs": job_rows(page),
+    }
+    return render(request, "dashboard/jobs.html", context)
+
+
+@require_POST
+def cancel_selected(request: Request) -> HttpResponse:
+    cancelled = 0
+    with refusals_shown(request):
+        for job in checked(Selection(request))["job"]:
+            if not job.may_be_changed_by(request.user):
+                messages.error(request, f"Only {job.owner} or an admin may cancel {job}.")
+                continue
+            with refusals_shown(request):
+                cancel(job.pk, actor=Actor.of(request.user))
+                cancelled += 1
+    if cancelled:
+        messages.success(request, f"Cancelled {counted(cancelled, 'job')}.")
+    return redirect(f"{reverse('jobs')}?{request.GET.urlencode()}".rstrip("?"))
+
+
+def job_rows(ids: Iterable[int]) -> list[Any]:
+    """The jobs in the order given, each with the GPUs that it holds now as `gpu_milli`."""
+    order = list(ids)
+    held = Placement.objects.filter(held=True, replica__attempt__job=OuterRef("pk"))
+    gpu_milli = held.values("replica__attempt__job").annotate(total=Sum("gpu_milli")).values("total")
+    jobs = (
+        Job.objects.select_related("owner", "queue")
+        .defer("spec_json")
+        .annotate(gpu_milli=Subquery(gpu_milli))
+    )
+    found = jobs.in_bulk(order)
+    return [found[pk] for pk in order if pk in found]

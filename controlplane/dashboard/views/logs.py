@@ -1,0 +1,49 @@
+"""A replica's log: its tail, what comes after it, what came before, and searches."""
+
+from typing import Any
+
+from django import forms
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404, render
+from django.views.decorators.http import require_safe
+
+from controlplane.dashboard import logview
+from controlplane.dashboard.pages import Request, understood, visible_job
+from controlplane.dashboard.views.job import job_context, replica_context
+from jobs.logs import Log
+from jobs.models import Replica
+
+
+class LogQuery(forms.Form):
+    q = forms.CharField(required=False, max_length=200, strip=False)
+    after = forms.IntegerField(required=False, min_value=0)
+    before = forms.IntegerField(required=False, min_value=0)
+
+
+@require_safe
+def logs(request: Request, job_id: int) -> HttpResponse:
+    context = job_context(request, visible_job(request, job_id))
+    context |= replica_context(request, context["attempt"])
+    if replica := context["replica"]:
+        context |= _lines(request, replica)
+    return render(request, "dashboard/job/logs.html", context)
+
+
+@require_safe
+def more(request: Request, job_id: int, replica_id: int) -> HttpResponse:
+    """Lines to put above or below those on the page."""
+    job = visible_job(request, job_id)
+    replicas = Replica.objects.select_related("attempt").defer("attempt__cluster_spec")
+    replica = get_object_or_404(replicas, attempt__job=job, pk=replica_id)
+    context = {"job": job, "replica": replica, "is_addition": True} | _lines(request, replica)
+    return render(request, "dashboard/job/log_lines.html", context)
+
+
+def _lines(request: Request, replica: Replica) -> dict[str, Any]:
+    query, log = understood(LogQuery(request.GET)), Log(replica)
+    context = {"query": query, "size": log.size()}
+    if "q" in query:
+        return context | {"findings": logview.search(log, query["q"], before=query.get("before"))}
+    window = logview.window(log, after=query.get("after", 0), before=query.get("before"))
+    skipped = window.start - query["after"] if "after" in query else 0
+    return context | {"window": window, "skipped": max(skipped, 0)}

@@ -1,0 +1,53 @@
+"""Stops that jobs did not ask for, across the cluster."""
+
+from collections.abc import Iterable
+
+import django_filters as filters
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Sum
+from django.http import HttpResponse
+from django.shortcuts import render
+from django.views.decorators.http import require_safe
+
+from controlplane.accounts.models import User
+from controlplane.dashboard.pages import Request, page_of
+from jobs.models import Job
+from scheduler.models import Preemption, PreemptionCause
+
+
+class PreemptionFilter(filters.FilterSet):  # type: ignore[misc]
+    cause = filters.ChoiceFilter(choices=PreemptionCause.choices, empty_label="Every cause")
+    lossy = filters.BooleanFilter(method="only_lossy")
+
+    def only_lossy(self, preemptions: QuerySet[Preemption], name: str, wanted: bool) -> QuerySet[Preemption]:
+        return preemptions.filter(lost_seconds__gt=0) if wanted else preemptions
+
+
+@require_safe
+def preemptions(request: Request) -> HttpResponse:
+    chosen = PreemptionFilter(request.GET, visible_preemptions(request.user))
+    page = page_of(request, chosen.qs.values_list("pk", flat=True))
+    totals = chosen.qs.aggregate(
+        clean=Count("pk", filter=Q(lost_seconds=0)),
+        killed=Count("pk", filter=Q(killed=True)),
+        lost=Sum("lost_seconds", default=0),
+    )
+    context = {
+        "form": chosen.form,
+        "page": page,
+        "preemptions": preemption_rows(page, request.user),
+        **totals,
+    }
+    return render(request, "dashboard/preemptions.html", context)
+
+
+def visible_preemptions(user: User) -> QuerySet[Preemption]:
+    if user.is_superuser:
+        return Preemption.objects.all()
+    return Preemption.objects.filter(Exists(Job.objects.visible_to(user).filter(pk=OuterRef("attempt__job"))))
+
+
+def preemption_rows(ids: Iterable[int], user: User) -> list[Preemption]:
+    """Newest first. Each has `beneficiary_name`, unless `user` may not see that job."""
+    name = Job.objects.visible_to(user).filter(pk=OuterRef("beneficiary")).values("name")
+    rows = Preemption.objects.filter(pk__in=list(ids)).annotate(beneficiary_name=name)
+    return list(rows.select_related("attempt__job").defer("attempt__cluster_spec", "attempt__job__spec_json"))
