@@ -79,6 +79,8 @@ def stacked(span: Span, tones: Mapping[str, str], samples: Sequence[Sample]) -> 
     bands = [
         Band(name, tone, " ".join(outline(level + 1) + outline(level)[::-1]), " ".join(outline(level + 1)))
         for level, (name, tone) in enumerate(tones.items())
+        # An empty band's edge would lie on that of the one below.
+        if level == 0 or any(values[level] for _, values in samples)
     ]
     columns = []
     for (left, right), (at, values) in zip(stretches, samples, strict=True):

@@ -1,30 +1,147 @@
-"""The job that `muster up --demo` starts with."""
+"""The story that `muster up --demo` tells.
 
+An elastic job starts beside another and grows when that one ends. An urgent job shrinks it through a
+checkpoint. One of its ranks crashes, and it resumes. The jobs go through the API like anyone's; the
+scheduler decides the rest.
+"""
+
+import logging
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 from django.conf import settings
 
+from jobs.states import LIVE_JOB_STATES
 from muster.client import Client
+from muster.errors import MusterError
 from muster.workdir import select
 
-MOST_WORKERS = 4
+NAME = "demo"
+FEWEST_WORKERS, MOST_WORKERS = 2, 4
+# With fewer there is no room for the story. More would take too many processes to fill.
+SLOTS_FOR_A_STORY = range(MOST_WORKERS, 33)
+MIN_RUN_SECONDS, RESTART_SECONDS = 5.0, 2.0
+STORY_ENV = {"STEPS": "1100", "STEP_SECONDS": "0.08", "CRASH_AT_STEP": "840"}
+URGENT_AT_STEP = 450
+logger = logging.getLogger(__name__)
 
 
-def submit_demo(client: Client) -> int:
-    """Data-parallel NumPy training with a worker on each node, sent through the API like anyone's job."""
-    nodes = [node for node in client.nodes() if node["status"] == "ready"][:MOST_WORKERS]
-    gpus = min((node["capacity"]["gpu"] for node in nodes), default=0)
-    spec = {
-        "name": "demo",
+@dataclass(frozen=True)
+class Room:
+    """The cluster, divided into slots of one worker each."""
+
+    slots: int
+    gpus_each: int
+
+
+@dataclass(frozen=True)
+class Demo:
+    path: str
+    announcement: str
+
+
+@contextmanager
+def demo(url: str, token: str) -> Iterator[Demo]:
+    with Client(url, token) as client:
+        if client.jobs(name=NAME, limit=1):
+            yield Demo("/", "The demo has run in this home before. To see it again, choose another --home.")
+            return
+        room = _room(client)
+        # The urgent job must not preempt real work.
+        if not room.gpus_each or room.slots not in SLOTS_FOR_A_STORY or _is_busy(client):
+            job = client.submit(_training(client, room, replicas=min(room.slots, MOST_WORKERS)))["id"]
+            yield Demo(f"/jobs/{job}/", "The demo job is starting; the link opens it.")
+            return
+        story = Story(client, room)
+        with story.unfolding():
+            yield Demo(
+                f"/jobs/{story.job}/",
+                "The link opens the demo job. In the next minute it grows, shrinks for an urgent job and "
+                f"survives a crash.\nUntil it ends, jobs may be resized after only {MIN_RUN_SECONDS:g}s.",
+            )
+
+
+class Story:
+    def __init__(self, client: Client, room: Room) -> None:
+        self._client, self._room = client, room
+        self._interrupted = threading.Event()
+        # Suspended, so that it is the first job and yet finds most of the room taken.
+        sizes = {"min": FEWEST_WORKERS, "max": MOST_WORKERS, "sizes": [FEWEST_WORKERS, MOST_WORKERS]}
+        spec = _training(client, room, replicas=sizes, env=STORY_ENV) | {"suspend": True, "retries": 1}
+        self.job: int = client.submit(spec)["id"]
+
+    @contextmanager
+    def unfolding(self) -> Iterator[None]:
+        self._client.submit(self._errand("tokenise-corpus", "shard"))
+        self._client.resume(self.job)
+        thread = threading.Thread(target=self._unfold, name="demo", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._interrupted.set()
+            thread.join()
+
+    def _unfold(self) -> None:
+        usual = settings.MUSTER_SCHEDULING
+        settings.MUSTER_SCHEDULING = replace(usual, min_run=MIN_RUN_SECONDS, restart_cost=RESTART_SECONDS)
+        try:
+            if self._wait_for(self._is_ready_for_urgency):
+                self._client.submit(self._errand("urgent-evaluation", "benchmark") | {"priority": 10})
+            self._wait_for(lambda: False)  # its end
+        except MusterError as error:
+            logger.warning("The demo stopped early: %s", error)
+        finally:
+            settings.MUSTER_SCHEDULING = usual
+
+    def _is_ready_for_urgency(self) -> bool:
+        """It has trained for a while at its full size."""
+        return any(
+            len(attempt["replicas"]) == MOST_WORKERS
+            and (attempt["step"] or 0) >= max(URGENT_AT_STEP, (attempt["resumed_step"] or 0) + 1)
+            for attempt in self._client.attempts(self.job)
+        )
+
+    def _wait_for(self, condition: Callable[[], bool]) -> bool:
+        """Gives up when the job ends or the server stops."""
+        while not self._interrupted.wait(0.5) and not self._client.job(self.job)["ended_at"]:
+            if condition():
+                return True
+        return False
+
+    def _errand(self, name: str, item: str) -> dict[str, Any]:
+        """A short job that takes all the room but the least that the training needs."""
+        worker = {
+            "replicas": self._room.slots - FEWEST_WORKERS,
+            "command": f'for n in 1 2 3 4 5 6 7 8; do sleep 1; echo "{item} $n of 8"; done',
+            "resources": {"gpu": self._room.gpus_each},
+        }
+        return {"name": name, "roles": {"worker": worker}}
+
+
+def _room(client: Client) -> Room:
+    gpus = [int(node["capacity"]["gpu"]) for node in client.nodes() if node["status"] == "ready"]
+    if not (least := min(gpus, default=0)):
+        return Room(slots=max(len(gpus), 1), gpus_each=0)
+    rooms = [Room(sum(count // each for count in gpus), each) for each in range(least, 0, -1)]
+    return next((room for room in rooms if room.slots >= MOST_WORKERS), rooms[-1])
+
+
+def _is_busy(client: Client) -> bool:
+    return bool(client.jobs(states=LIVE_JOB_STATES, limit=1))
+
+
+def _training(client: Client, room: Room, **role: Any) -> dict[str, Any]:
+    """Data-parallel training in NumPy."""
+    worker = {"command": [sys.executable, "train.py"], "resources": {"gpu": room.gpus_each}, **role}
+    return {
+        "name": NAME,
         "checkpoints": True,
         "wait_for_nodes": True,
         "code": client.upload(select(settings.ASSETS / "examples" / "numpy")),
-        "roles": {
-            "worker": {
-                "replicas": max(len(nodes), 1),
-                "command": [sys.executable, "train.py"],
-                "resources": {"gpu": gpus},
-            }
-        },
+        "roles": {"worker": worker},
     }
-    return int(client.submit(spec)["id"])

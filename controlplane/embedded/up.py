@@ -15,7 +15,7 @@ from django.db.migrations.executor import MigrationExecutor
 from controlplane.accounts.actions import create_sign_in_path, ensure_admin
 from controlplane.accounts.models import TokenKind
 from controlplane.embedded.credentials import TOKEN_NAME, kept_token, write_client_file
-from controlplane.embedded.demo import submit_demo
+from controlplane.embedded.demo import Demo, demo
 from controlplane.embedded.services import Services, listen
 from jobs.audit import INSTALLER
 from jobs.gang import endpoint
@@ -23,7 +23,6 @@ from jobs.models import Job
 from muster.agent.agent import Agent
 from muster.agent.host import Host, host_agent
 from muster.agent.network import Network, named_network, outward_network
-from muster.client import Client
 from muster.home import CLIENT_FILE, claim
 from muster.protocol import LeaveCause, Leaving
 from muster.units import counted
@@ -80,11 +79,10 @@ class Embedded:
                     return
             token = kept_token(self._home, TokenKind.USER, admin)
             link = create_sign_in_path(admin, actor=INSTALLER)
-            if self._options.demo:
-                with Client(url, token) as client:
-                    link += f"&next=/jobs/{submit_demo(client)}/"
+            shown = stack.enter_context(demo(url, token)) if self._options.demo else None
             write_client_file(self._home, url, token)
-            self._greet(f"http://{endpoint(network.address, port)}" if host in _EVERYWHERE else url, link)
+            public_url = f"http://{endpoint(network.address, port)}" if host in _EVERYWHERE else url
+            self._greet(public_url, link, shown)
 
             if self._interruption() == signal.SIGINT:
                 self._save_local_jobs(agent)
@@ -112,13 +110,13 @@ class Embedded:
         stack.enter_context(self._services.running("local agent", agent.run, agent.stop, wait=5))
         return agent
 
-    def _greet(self, url: str, link: str) -> None:
+    def _greet(self, url: str, link: str, shown: Demo | None) -> None:
         self._say(
             f"Muster is up at {url} with {counted(self._options.nodes, 'local node')}, in {self._home}."
         )
-        self._say(f"Sign in, once: {url}{link}")
-        if self._options.demo:
-            self._say("The demo job is starting; the link opens it.")
+        self._say(f"Sign in, once: {url}{link}" + (f"&next={shown.path}" if shown else ""))
+        if shown:
+            self._say(shown.announcement)
         self._say("Press Ctrl-C to stop.")
 
     def _interruption(self, timeout: float | None = None) -> int | None:

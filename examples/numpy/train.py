@@ -16,7 +16,8 @@ import numpy as np
 from muster_runtime import WorkerPreemptionHandler
 
 STEPS = int(os.environ.get("STEPS", 600))
-STEP_SECONDS = float(os.environ.get("STEP_SECONDS", 0.01))  # slows it down enough to watch
+STEP_SECONDS = float(os.environ.get("STEP_SECONDS", 0.04))  # on one worker; slows it down enough to watch
+CRASH_AT_STEP = int(os.environ.get("CRASH_AT_STEP", -1))  # the last worker fails there, once
 RANK, WORLD = int(os.environ["MUSTER_RANK"]), int(os.environ["MUSTER_WORLD_SIZE"])
 BATCH, HIDDEN, CLASSES = 240, 64, 3
 
@@ -64,7 +65,16 @@ def forward(points):
     return hidden, second, scores / scores.sum(axis=1, keepdims=True)
 
 
+def crash_once():
+    marker = Path(os.environ["MUSTER_OUTPUT_DIR"], "crashed")
+    if not marker.exists():
+        marker.touch()
+        raise RuntimeError(f"worker {RANK} crashes on purpose, as CRASH_AT_STEP asks")
+
+
 def train_step(step):
+    if step == CRASH_AT_STEP and RANK == WORLD - 1:
+        crash_once()
     points, labels = (whole[RANK::WORLD] for whole in spirals(step))
     hidden, second, chances = forward(points)
     loss = -np.log(chances[np.arange(len(labels)), labels]).sum()
@@ -72,7 +82,7 @@ def train_step(step):
     gradients = [points.T @ (error @ second.T * (hidden > 0)), hidden.T @ error]
     total = sum_over_workers(np.concatenate([*map(np.ravel, gradients), [loss]])) / BATCH
     weights[:] -= 0.5 * total[:-1]
-    time.sleep(STEP_SECONDS)
+    time.sleep(STEP_SECONDS / WORLD)
     return total[-1]
 
 

@@ -11,7 +11,7 @@ from django.utils.html import format_html
 from django.utils.safestring import mark_safe
 
 from muster import units
-from muster.terminal import colours_only, one_line
+from muster.terminal import one_line
 
 register = template.Library()
 
@@ -25,7 +25,7 @@ register.filter("one_line", one_line)
 def number(value: float | None) -> str:
     if value is None:
         return NOTHING
-    return f"{round(value, 2 if abs(value) < 100 else None):,.15g}"
+    return f"{round(value, 2 if abs(value) < 10 else 1 if abs(value) < 1000 else None):,.15g}"
 
 
 @register.filter
@@ -83,7 +83,12 @@ def badge(state: Any) -> str:
 @register.filter
 def plain(text: str) -> str:
     """Text that may quote a log, without the orders that were meant for a terminal."""
-    return "\n".join(one_line(line) for line in colours_only(text).splitlines())
+    return "\n".join(one_line(line.expandtabs()) for line in text.splitlines())
+
+
+@register.filter
+def last_lines(text: str, count: int) -> str:
+    return "\n".join(text.split("\n")[-count:])
 
 
 @register.simple_tag

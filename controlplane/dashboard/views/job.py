@@ -26,7 +26,7 @@ from scheduler.models import DeviceShare, Preemption
 
 MOST_ATTEMPTS = 30
 REPLICAS_A_PAGE = 32
-LOG_LINES = 12
+LOG_LINES = 20
 SECRET_VARIABLE = "MUSTER_ATTEMPT_TOKEN"
 HIDDEN = "(hidden)"
 TABS = {
