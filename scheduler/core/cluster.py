@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from scheduler.core.fragmentation import Mix
@@ -70,11 +72,10 @@ class Cluster:
         return Cluster(self.layout, {node: room.copy() for node, room in self.rooms.items()})
 
     def take(self, slots: Iterable[Slot], sign: int = 1) -> None:
-        rooms, note = self.rooms, self.changes.append
-        for slot in slots:
-            if room := rooms.get(slot.node):
-                room.charge(slot, sign)
-                note(slot.node)
+        for node, together in groupby(slots, attrgetter("node")):
+            if room := self.rooms.get(node):
+                room.charge(together, sign)
+                self.changes.append(node)
 
     def give_back(self, slots: Iterable[Slot]) -> None:
         self.take(slots, -1)
@@ -100,7 +101,7 @@ class Cluster:
             self.changes.append(room.node.id)
 
     def vacancies(self, role: RoleView, domain: Domain) -> "Vacancies":
-        key = (role.demand, role.constraints, domain)
+        key = (role.shape, domain)
         if (index := self._vacancies.get(key)) is None:
             index = self._vacancies[key] = Vacancies(self, role, self.layout.members[domain])
         index.refresh()
@@ -111,7 +112,9 @@ class Vacancies:
     """Which nodes of one domain have room for one shape of replica, and for how many."""
 
     def __init__(self, cluster: Cluster, role: RoleView, members: set[int]) -> None:
-        self._cluster, self._role, self._members = cluster, role, members
+        # Keeping the cluster itself would make a cycle, and leave every pass for the garbage collector.
+        self._rooms, self._changes, self._layout = cluster.rooms, cluster.changes, cluster.layout
+        self._role, self._members = role, members
         self.capacity: dict[int, int] = {}
         self.total = 0
         self._read = len(cluster.changes)
@@ -119,13 +122,13 @@ class Vacancies:
         self._measure(members)
 
     def refresh(self) -> None:
-        changes = self._cluster.changes
+        changes = self._changes
         if self._read < len(changes):
             self._measure(self._members.intersection(changes[self._read :]))
             self._read = len(changes)
 
     def _measure(self, nodes: set[int]) -> None:
-        rooms, role, capacity = self._cluster.rooms, self._role, self.capacity
+        rooms, role, capacity = self._rooms, self._role, self.capacity
         for node in nodes:
             fit = rooms[node].capacity(role)
             self.total += fit - capacity.pop(node, 0)
@@ -147,8 +150,8 @@ class Vacancies:
         if (ranking := self._rankings.get(count)) is None:
             ranking = self._rankings[count] = _Ranking(set(self.capacity))
         stale = ranking.take_stale()
-        rooms = [self._cluster.rooms[node] for node in stale if self.capacity.get(node, 0) >= count]
-        losses = self._cluster.layout.mix.losses(rooms, self._role, count)
+        rooms = [self._rooms[node] for node in stale if self.capacity.get(node, 0) >= count]
+        losses = self._layout.mix.losses(rooms, self._role, count)
         for room, (loss, position) in zip(rooms, losses, strict=True):
             node, device = room.node.id, None if position is None else room.node.devices[position].id
             ranking.add(Offer(loss, room.free_gpu_milli, self.capacity[node], node, device))

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 
 from scheduler.core import wording
@@ -41,7 +41,7 @@ class Draft:
     def __init__(self, snapshot: Snapshot, settings: Settings) -> None:
         self.now, self.settings = snapshot.now, settings
         self.jobs = {job.id: job for job in sorted(snapshot.jobs, key=attrgetter("id"))}
-        self.layout = Layout(snapshot.nodes, self._usual_roles)
+        self.layout = Layout(snapshot.nodes, partial(_newest_roles, self.jobs))
         self.quotas = Quotas(snapshot.queues)
         self.running: list[JobView] = []
         # Jobs that need a place: those that wait, and those stopping to restart at another size.
@@ -61,8 +61,8 @@ class Draft:
         self._going: dict[int, Slots] = {}
 
         self.present = self.later = Cluster(self.layout)
-        self.present.take(snapshot.stranded)
-        self.present.take([slot for job in snapshot.jobs for slot in job.slots + job.leaving])
+        held = [slot for job in snapshot.jobs if job.slots or job.leaving for slot in job.slots + job.leaving]
+        self.present.take(sorted([*snapshot.stranded, *held], key=attrgetter("node")))
         for job in self.jobs.values():
             self._enrol(job)
         for slots in self._going.values():
@@ -89,9 +89,6 @@ class Draft:
             # A job that returned borrowed quota may outrank its beneficiary, and must not get back in first.
             held_at = self.promised.get(beneficiary.id, beneficiary.priority)
             self.promised[beneficiary.id] = max(held_at, job.priority)
-
-    def _usual_roles(self) -> Iterable[RoleView]:
-        return [role for job in list(self.jobs.values())[-MIX_SAMPLE:] for role in job.roles]
 
     @cached_property
     def empty(self) -> Cluster:
@@ -238,10 +235,9 @@ class Draft:
             return ""
         if not self.within_limits(job):
             return self.quotas.excess(job)
-        needs = (job.roles, job.checkpoints, job.pool, job.store)
-        if needs not in self._shortages:
-            self._shortages[needs] = shortage(self.present, job)
-        return self._shortages[needs]
+        if job.needs not in self._shortages:
+            self._shortages[job.needs] = shortage(self.present, job)
+        return self._shortages[job.needs]
 
     def plan(self) -> Plan:
         plan = Plan(revisit_at=self.revisit_at)
@@ -302,6 +298,10 @@ class Draft:
                     f"waiting for {wording.jobs(sorted(awaited))} to free it."
                 )
         return reasons
+
+
+def _newest_roles(jobs: dict[int, JobView]) -> Iterable[RoleView]:
+    return [role for job in list(jobs.values())[-MIX_SAMPLE:] for role in job.roles]
 
 
 def _in_rank_order(job: JobView, slots: Slots) -> Slots:

@@ -11,13 +11,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.core.model import WHOLE_GPU, Constraints, Demand, NodeView, RoleView
+from scheduler.core.model import WHOLE_GPU, NodeView, RoleView
 from scheduler.core.room import Room
 
 MOST_SHAPES = 64
 
 Floats = NDArray[np.float64]
-Shape = tuple[Demand, Constraints]
 # What a placement would lose, and the position of the device to use where there is a choice.
 Loss = tuple[int, int | None]
 # Free CPU and memory, then the free share of each device.
@@ -28,21 +27,23 @@ class Mix:
     """The commonest shapes among some GPU replicas, and how common each is."""
 
     def __init__(self, roles: Iterable[RoleView]) -> None:
-        seen = Counter([(role.demand, role.constraints) for role in roles if role.demand.gpu_milli])
-        self._seen: list[tuple[Shape, int]] = seen.most_common(MOST_SHAPES)
+        on_gpus = [role for role in roles if role.demand.gpu_milli]
+        commonest = Counter([role.shape for role in on_gpus]).most_common(MOST_SHAPES)
+        self._seen = [
+            (next(role for role in on_gpus if role.shape == shape), count) for shape, count in commonest
+        ]
         # Nodes of one make in one state are scored once.
-        self._losses: dict[tuple[Shape, int], dict[Hashable, Loss]] = {}
+        self._losses: dict[tuple[Hashable, int], dict[Hashable, Loss]] = {}
         self._make_of: dict[int, int] = {}
         self._makes: dict[Hashable, int] = {}
         self._weights: list[Floats] = []
 
     def losses(self, rooms: Sequence[Room], role: RoleView, count: int) -> list[Loss]:
         """For each room, the least usable GPU that `count` replicas would cost."""
-        shape = (role.demand, role.constraints)
-        if all(seen == shape for seen, _ in self._seen):
+        if all(seen.shape == role.shape for seen, _ in self._seen):
             # With one shape in use, whatever is left suits it equally well.
             return [(0, None)] * len(rooms)
-        known = self._losses.setdefault((shape, count), {})
+        known = self._losses.setdefault((role.shape, count), {})
         states = [(self._make(room.node), *_free(room), *room.gpu_memory.items()) for room in rooms]
         if unknown := {state: room for state, room in zip(states, rooms, strict=True) if state not in known}:
             known.update(zip(unknown, self._score(list(unknown.values()), role, count), strict=True))
@@ -68,7 +69,7 @@ class Mix:
 
     @cached_property
     def _shapes(self) -> Floats:
-        demands = [demand for (demand, _), _ in self._seen]
+        demands = [role.demand for role, _ in self._seen]
         rows = [(each.device_share, each.device_count, each.cpu_milli, each.memory) for each in demands]
         # Asking for none is taken as asking for next to none, which keeps every division defined.
         return np.maximum(np.array(rows, dtype=np.float64).T, 1e-9)
@@ -106,10 +107,10 @@ class Mix:
         Dividing by its size counts GPU in replicas, so the small shapes that fill the last gaps weigh most.
         """
         models = {device.model for device in node.devices}
-        weights = np.array([count / demand.gpu_milli for (demand, _), count in self._seen])
+        weights = np.array([count / role.demand.gpu_milli for role, count in self._seen])
         allowed = [
             rules.allows(node) and not (rules.gpu_models and rules.gpu_models.isdisjoint(models))
-            for (_, rules), _ in self._seen
+            for rules in (role.constraints for role, _ in self._seen)
         ]
         shares: Floats = weights * allowed / weights.sum()
         return shares

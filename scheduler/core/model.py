@@ -1,7 +1,7 @@
 """What a policy sees (a snapshot) and what it answers (a plan). Times are seconds on the caller's clock."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -93,6 +93,13 @@ class RoleView:
     # The only sizes it can run at, ascending from `min` to `max`; empty for every size between them.
     sizes: tuple[int, ...] = ()
     constraints: Constraints = Constraints()
+    # Demand and constraints as plain values, which are much quicker to hash and compare.
+    shape: Hashable = field(default=None, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        demand, rules = self.demand, self.constraints
+        amounts = (demand.gpu_milli, demand.cpu_milli, demand.memory, demand.gpu_memory)
+        object.__setattr__(self, "shape", (*amounts, rules.gpu_models, rules.labels, rules.tolerations))
 
     @property
     def allowed_sizes(self) -> Sequence[int]:
@@ -157,8 +164,12 @@ class JobView:
     elastic_role: RoleView | None = field(default=None, init=False, repr=False, compare=False)
     least_gpu_milli: int = field(default=0, init=False, repr=False, compare=False)
     held_gpu_milli: int = field(default=0, init=False, repr=False, compare=False)
+    # Equal for jobs whose least gangs fit in the same places.
+    needs: Hashable = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        gang = [(role.name, role.min, role.shape) for role in self.roles]
+        object.__setattr__(self, "needs", (*gang, self.checkpoints, self.pool, self.store))
         object.__setattr__(self, "elastic_role", next((r for r in self.roles if r.min < r.max), None))
         object.__setattr__(self, "least_gpu_milli", sum([r.min * r.demand.gpu_milli for r in self.roles]))
         object.__setattr__(self, "held_gpu_milli", total_gpu_milli(self.slots))

@@ -30,11 +30,12 @@ class Quotas:
     def kind(self, job: JobView) -> Hashable:
         """Jobs of one kind fit, or fail to, for the same reasons."""
         owner = job.owner if job.queue in self._capping_users else None
-        return job.roles, job.checkpoints, job.pool, job.store, job.queue, owner
+        return job.needs, job.queue, owner
 
     def charge(self, job: JobView, gpu_milli: int) -> None:
         self.by_queue[job.queue] += gpu_milli
-        self.by_owner[job.queue, job.owner] += gpu_milli
+        if job.queue in self._capping_users:
+            self.by_owner[job.queue, job.owner] += gpu_milli
 
     def headroom(self, job: JobView) -> float:
         """How much more GPU the limits of its queue and owner let the job take."""

@@ -33,21 +33,25 @@ class Room:
     def free_gpu_milli(self) -> int:
         return sum([share for share in self.shares.values() if share > 0])
 
-    def charge(self, slot: Slot, sign: int = 1) -> None:
-        demand = slot.demand
-        self.cpu_milli -= sign * demand.cpu_milli
-        self.memory -= sign * demand.memory
-        for device in slot.devices:
-            if device in self.shares:
-                self.shares[device] -= sign * (
-                    demand.gpu_milli if demand.gpu_milli < WHOLE_GPU else WHOLE_GPU
-                )
-                if demand.gpu_memory:
-                    self.gpu_memory[device] = self.gpu_memory.get(device, 0) + sign * demand.gpu_memory
+    def charge(self, slots: Iterable[Slot], sign: int = 1) -> None:
+        shares, cpu_milli, memory = self.shares, 0, 0
+        for slot in slots:
+            demand = slot.demand
+            cpu_milli += demand.cpu_milli
+            memory += demand.memory
+            for device in slot.devices:
+                if device in shares:
+                    shares[device] -= sign * (demand.gpu_milli if demand.gpu_milli < WHOLE_GPU else WHOLE_GPU)
+                    if demand.gpu_memory:
+                        self.gpu_memory[device] = self.gpu_memory.get(device, 0) + sign * demand.gpu_memory
+        self.cpu_milli -= sign * cpu_milli
+        self.memory -= sign * memory
 
     def capacity(self, role: RoleView) -> int:
         """How many more replicas of the role fit."""
         demand = role.demand
+        if demand.gpu_milli >= WHOLE_GPU and WHOLE_GPU not in self.shares.values():
+            return 0
         fit = self.cpu_milli // demand.cpu_milli if demand.cpu_milli else UNLIMITED
         if demand.memory:
             fit = min(fit, self.memory // demand.memory)
@@ -88,5 +92,5 @@ class Room:
                 fullest = sorted(self.device_capacities(role), key=self.shares.__getitem__)
                 devices = tuple(fullest[: role.demand.device_count])
             slots.append(Slot(role.name, index, self.node.id, role.demand, devices))
-            self.charge(slots[-1])
+            self.charge(slots[-1:])
         return slots

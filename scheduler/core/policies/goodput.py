@@ -101,8 +101,7 @@ class Admission:
         lowest = min(map(standing.band, self._blocked))
         for job in self._blocked:
             draft.revisit(standing.drops_a_band_at(job))
-        for job in movable:
-            draft.revisit(standing.leaves_band_at(job, max(standing.band(job), lowest)))
+        draft.revisit(min([standing.rises_above_at(job, lowest) for job in movable]))
         for job_id, slots in draft.slots.items():
             if slots and draft.is_changed(job := draft.jobs[job_id]):
                 draft.revisit(service.shielded_until(job, draft.now, draft.settings))

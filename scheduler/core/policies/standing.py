@@ -19,11 +19,12 @@ class Standing:
         self._draft, self._now, self._settings = draft, draft.now, draft.settings
         self._least_run = draft.settings.restart_cost + draft.settings.min_run
         self._bands: dict[int, int] = {}
+        self._records: dict[int, tuple[float, float]] = {}
 
     def band(self, job: JobView) -> int:
         """Lower goes first. Waiting lowers it without limit, so in the end a job precedes any newcomer."""
         if (band := self._bands.get(job.id)) is None:
-            attained, ages = self._record(job)
+            attained, ages = self._records[job.id] = self._record(job)
             band = self._bands[job.id] = (
                 0 if attained < 1 else 1 + int(math.log(attained, BAND_RATIO))
             ) - int(ages)
@@ -45,9 +46,10 @@ class Standing:
             self._now - job.submitted_at - ran
         ) / self._settings.ageing
 
-    def leaves_band_at(self, job: JobView, band: int) -> float:
-        """When a running job will have risen out of the band."""
-        attained, ages = self._record(job)
+    def rises_above_at(self, job: JobView, band: int) -> float:
+        """When a running job will next move to a band that is above this one."""
+        band = max(band, self.band(job))
+        attained, ages = self._records[job.id]
         to_go = (math.pow(BAND_RATIO, band + int(ages)) - attained) * self._settings.first_band
         return self._now + to_go / (job.held_gpu_milli / WHOLE_GPU or 1.0) + ROUNDING
 
