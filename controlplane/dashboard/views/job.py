@@ -48,11 +48,11 @@ def overview(request: Request, job_id: int) -> HttpResponse:
     job = visible_job(request, job_id)
     context = job_context(request, job)
     attempts, attempt = context["attempts"], context["attempt"]
-    usage = ledger.totals(Job.objects.filter(pk=job.pk), "job").get(job.pk)
+    usage = ledger.overall(ledger.totals(Job.objects.filter(pk=job.pk), "job").values())
     preemptions = Preemption.objects.filter(attempt__in=attempts).values_list("pk", flat=True)
     context |= {
         "timeline": timeline(job, attempts),
-        "usage": usage and Breakdown.of(job.name, usage),
+        "usage": Breakdown.of(job.name, usage),
         "first_failure": _first_failure(job),
         "preemptions": preemption_rows(preemptions[:MOST_ATTEMPTS], request.user),
     }
