@@ -6,11 +6,21 @@ python -m benchmarks.traces elastic FOLDER    FOLDER holds pollux-*.csv and spee
 
 import argparse
 import json
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from scheduler.core import POLICIES
-from scheduler.simulation import InputError, Workload, read_speeds, read_trace, simulate, uniform_nodes
+from scheduler.simulation import (
+    InputError,
+    SimulatedJob,
+    Workload,
+    read_speeds,
+    read_trace,
+    simulate,
+    uniform_nodes,
+)
 from scheduler.simulation.tables import read_rows
 
 # Smaller traces are smoke tests.
@@ -41,21 +51,29 @@ def rigid(folder: Path) -> dict[str, object]:
 
 
 def elastic(folder: Path) -> dict[str, object]:
-    """Every policy on 16 nodes of 4 GPUs."""
+    """Every policy on 16 nodes of 4 GPUs, and two with every job held to the size that it asks for."""
     speeds = read_speeds(folder / "speed.csv")
     paths = sorted(folder.glob("pollux-*.csv"))
     if not paths:
         raise InputError(f"{folder} has no pollux-*.csv")
     workloads = [Workload(read_trace(path, speeds), uniform_nodes(16, 4)) for path in paths]
-    figures: dict[str, object] = {}
-    for policy in POLICIES:
-        summaries = [simulate(workload, policy).summary() for workload in workloads]
-        figures[policy] = {
-            "mean_jct_s": round(fmean(each["mean_jct_s"] for each in summaries)),
-            "by_workload": [round(each["mean_jct_s"]) for each in summaries],
-            "starts_per_job": round(fmean(each["starts_per_job"] for each in summaries), 2),
-        }
-    return figures
+    figures: dict[str, object] = {policy: _over(workloads, policy) for policy in POLICIES}
+    fixed = [replace(workload, jobs=tuple(map(_at_fixed_size, workload.jobs))) for workload in workloads]
+    return figures | {f"{policy}_at_fixed_sizes": _over(fixed, policy) for policy in ("fifo", "firstfit")}
+
+
+def _over(workloads: Sequence[Workload], policy: str) -> dict[str, object]:
+    summaries = [simulate(workload, policy).summary() for workload in workloads]
+    return {
+        "mean_jct_s": round(fmean(each["mean_jct_s"] for each in summaries)),
+        "by_workload": [round(each["mean_jct_s"]) for each in summaries],
+        "starts_per_job": round(fmean(each["starts_per_job"] for each in summaries), 2),
+    }
+
+
+def _at_fixed_size(job: SimulatedJob) -> SimulatedJob:
+    roles = tuple(replace(role, min=role.count, max=role.count) for role in job.view.roles)
+    return replace(job, view=replace(job.view, roles=roles))
 
 
 def main() -> None:

@@ -42,22 +42,27 @@ class Layout:
                     if within not in self.members:
                         self.racks.setdefault(domain, []).append(within)
                     self.members.setdefault(within, set()).update(ids)
-        self._pools = [domain for domain in self.members if domain.store is None and domain.rack is None]
-        self._stores = [domain for domain in self.members if domain.store is not None and domain.rack is None]
+        self._domains: dict[tuple[str | None, str | None, bool], list[Domain]] = {}
 
     @cached_property
     def mix(self) -> Mix:
         return Mix(self._usual_roles())
 
-    def domains(self, job: JobView) -> list[Domain]:
-        pool, store = job.pool, job.store
+    def domains(self, job: JobView, *, any_store: bool = False) -> list[Domain]:
+        """The groups of nodes that the job's gang may span."""
+        pool, store, by_store = job.pool, job.store, job.checkpoints and not any_store
         if job.slots and (home := self.nodes.get(job.slots[0].node)):
             pool, store = home.pool, home.store
-        return [
-            domain
-            for domain in (self._stores if job.checkpoints else self._pools)
-            if pool in (None, domain.pool) and (domain.store is None or store in (None, domain.store))
-        ]
+        if (pool, store, by_store) not in self._domains:
+            self._domains[pool, store, by_store] = [
+                domain
+                for domain in self.members
+                if domain.rack is None
+                and (domain.store is not None) == by_store
+                and pool in (None, domain.pool)
+                and (not by_store or store in (None, domain.store))
+            ]
+        return self._domains[pool, store, by_store]
 
 
 class Cluster:

@@ -30,14 +30,16 @@ def place(cluster: Cluster, job: JobView, size: int | None = None, beside: Slots
     parts = _parts(job, size, beside)
     if job.avoid:
         with cluster.without(job.avoid):
-            if (slots := _in_best_domain(cluster, job, parts, beside)) is not None:
+            if (slots := _best(cluster, job, parts, beside)) is not None:
                 return slots
-    return _in_best_domain(cluster, job, parts, beside)
+    return _best(cluster, job, parts, beside)
 
 
 def fits(cluster: Cluster, job: JobView, size: int | None = None, beside: Slots = ()) -> bool:
     """Whether `place` would succeed. For one role that is only a matter of counting."""
     parts = _parts(job, size, beside)
+    if _has_choice_of_store(cluster, job):
+        return _best(cluster, job, parts, beside) is not None
     return any(
         _each_role_fits(cluster, parts, domain)
         and (len(parts) < 2 or _arrange(cluster, parts, domain, beside) is not None)
@@ -76,9 +78,26 @@ def _each_role_fits(cluster: Cluster, parts: Sequence[Part], domain: Domain) -> 
     return all(cluster.vacancies(role, domain).total >= len(indices) for role, indices in parts)
 
 
-def _in_best_domain(cluster: Cluster, job: JobView, parts: Sequence[Part], beside: Slots) -> Slots | None:
+def _has_choice_of_store(cluster: Cluster, job: JobView) -> bool:
+    domains = cluster.layout.domains
+    return job.store is None and len(domains(job)) > len(domains(job, any_store=True))
+
+
+def _best(cluster: Cluster, job: JobView, parts: Sequence[Part], beside: Slots) -> Slots | None:
+    layout = cluster.layout
+    if _has_choice_of_store(cluster, job):
+        # Every node may have a store of its own. The best place in the pool usually lies within one anyway.
+        slots = _in_best_domain(cluster, layout.domains(job, any_store=True), parts, beside)
+        if slots is None or len({layout.nodes[slot.node].store for slot in slots}) <= 1:
+            return slots
+    return _in_best_domain(cluster, layout.domains(job), parts, beside)
+
+
+def _in_best_domain(
+    cluster: Cluster, domains: Iterable[Domain], parts: Sequence[Part], beside: Slots
+) -> Slots | None:
     best: Slots | None = None
-    for domain in cluster.layout.domains(job):
+    for domain in domains:
         if not _each_role_fits(cluster, parts, domain):
             continue
         slots = _arrange(cluster, parts, domain, beside)

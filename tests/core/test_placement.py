@@ -48,6 +48,11 @@ def test_only_a_gang_that_checkpoints_needs_one_store():
     assert "muster agent --shared DIR" in never_fits(job(1, 9, checkpoints=True), cluster)
 
 
+def test_separate_stores_do_not_hide_the_tightest_node():
+    cluster = [node(0, 8, store="a"), node(1, 2, store="b")]
+    assert nodes_of(plan_for(cluster, job(1, 2, checkpoints=True)), 1) == [1, 1]
+
+
 def test_fractions_share_a_device_but_never_straddle_two():
     plan = plan_for(
         nodes(1, 2), *(job(number, role(gpu=gpu)) for number, gpu in enumerate([0.6, 0.6, 0.5, 0.4]))

@@ -73,17 +73,6 @@ def useful_sizes(draft: Draft, job: JobView, sizes: Sequence[int]) -> list[int]:
     return list(_speeds(draft, job, sizes))
 
 
-def shrink_cost(draft: Draft, job: JobView) -> float:
-    """What is lost by interrupting the job to shrink it, for comparing one victim with another."""
-    if job.resizes_in_place:
-        return 0.0
-    return _weight(draft, job) * math.pow(_speed_up(job, draft.size(job), span(job.slots)), CONCAVITY)
-
-
-def _weight(draft: Draft, job: JobView) -> float:
-    return math.pow(service.gpu_seconds(job, draft.now) + GRACE, -YOUTH)
-
-
 def _speed_up(job: JobView, size: int, nodes: int) -> float:
     curve = job.speed or PRIOR
     return curve.at(max(size, 1), nodes) / curve.at(1)
@@ -135,7 +124,8 @@ def _bid(draft: Draft, job: JobView, role: RoleView) -> Bid:
     }
     speed = _speed_up(job, size, span(draft.slots[job.id]))
     speeds[size] = max(speeds.get(size, 0.0), speed)
-    return Bid(job, role, dict(sorted(speeds.items())), speed, net, _weight(draft, job), min(speeds))
+    weight = math.pow(service.gpu_seconds(job, draft.now) + GRACE, -YOUTH)
+    return Bid(job, role, dict(sorted(speeds.items())), speed, net, weight, min(speeds))
 
 
 def _auction(draft: Draft, bids: Sequence[Bid], spare: int) -> None:
@@ -191,10 +181,10 @@ def _grow(draft: Draft, bid: Bid, donors: Iterable[Bid]) -> None:
     put_back = None if in_place else draft.lift(job)
     if bid.size >= least and not draft.place(job, bid.size):
         if not make_room(draft, job, bid.size, _donations(draft, job, donors)):
+            smaller = [size for size in bid.speeds if least <= size < bid.size]
             faster = [
-                size for size, speed in bid.speeds.items() if least <= size < bid.size and speed > bid.speed
+                size for size in smaller if bid.speeds[size] > bid.speed and draft.within_limits(job, size)
             ]
-            faster = [size for size in faster if draft.within_limits(job, size)]
             if size := largest_fit(draft.later, job, faster, draft.slots[job.id]):
                 draft.place(job, size)
         elif draft.has_victims(job):

@@ -6,7 +6,7 @@ from functools import cached_property
 from scheduler.core import service
 from scheduler.core.draft import Draft
 from scheduler.core.model import JobView, StopCause, total_gpu_milli
-from scheduler.core.policies.sizing import shrink_cost, useful_sizes
+from scheduler.core.policies.sizing import useful_sizes
 from scheduler.core.policies.standing import Standing
 from scheduler.core.preemption import STOP, Concession
 
@@ -104,11 +104,21 @@ class Victims:
 
     @cached_property
     def _elastic(self) -> list[JobView]:
-        draft = self._draft
-        elastic = [
-            job for job in draft.running if job.elastic_role and (job.checkpoints or job.resizes_in_place)
-        ]
-        return sorted(elastic, key=lambda job: (job.priority, job.missed_save, shrink_cost(draft, job)))
+        """Jobs that can shrink: by priority, then those that need no restart, then the most served."""
+        now = self._draft.now
+        return sorted(
+            (
+                job
+                for job in self._draft.running
+                if job.elastic_role and (job.checkpoints or job.resizes_in_place)
+            ),
+            key=lambda job: (
+                job.priority,
+                not job.resizes_in_place,
+                job.missed_save,
+                -service.gpu_seconds(job, now),
+            ),
+        )
 
     @cached_property
     def _groups(self) -> dict[tuple[int, str], list[JobView]]:
