@@ -26,7 +26,9 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class Message(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, ser_json_bytes="base64", val_json_bytes="base64"
+    )
 
 
 # What an agent has

@@ -1,8 +1,10 @@
 """Which files of a working directory are uploaded."""
 
+import re
 import stat
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,9 +20,18 @@ IGNORE_FILES = (".gitignore", ".musterignore")
 
 
 @dataclass(frozen=True)
-class _Rules:
+class _Rule:
+    """One line of an ignore file."""
+
     folder: Path
-    patterns: GitIgnoreSpec
+    pattern: re.Pattern[str]
+    ignores: bool
+    folders_only: bool
+
+    def matches(self, path: Path, is_folder: bool) -> bool:
+        # pathspec's expressions also match what lies within a match. Git asks only about the path itself.
+        match = self.pattern.fullmatch if self.pattern.groups else self.pattern.search
+        return (is_folder or not self.folders_only) and bool(match(path.relative_to(self.folder).as_posix()))
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ def _too_much(root: Path, limit: str, culprits: list[str]) -> RefusedError:
     )
 
 
-def _walk(folder: Path, inherited: list[_Rules], muster_home: Path) -> Iterator[tuple[Path, int]]:
+def _walk(folder: Path, inherited: list[_Rule], muster_home: Path) -> Iterator[tuple[Path, int]]:
     rules = inherited + _rules_in(folder)
     for path in sorted(folder.iterdir()):
         status = path.lstat()
@@ -83,15 +94,11 @@ def _walk(folder: Path, inherited: list[_Rules], muster_home: Path) -> Iterator[
             yield path, 0
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: list[_Rules]) -> bool:
-    for rule in reversed(rules):
-        name = path.relative_to(rule.folder).as_posix() + "/" * is_folder
-        if (verdict := rule.patterns.check_file(name).include) is not None:
-            return verdict
-    return False
+def _is_ignored(path: Path, is_folder: bool, rules: list[_Rule]) -> bool:
+    return next((rule.ignores for rule in reversed(rules) if rule.matches(path, is_folder)), False)
 
 
-def _inherited_rules(root: Path) -> list[_Rules]:
+def _inherited_rules(root: Path) -> list[_Rule]:
     """Those of the folders between the top of the git checkout and `root`."""
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
     if top is None:
@@ -105,23 +112,24 @@ def _inherited_rules(root: Path) -> list[_Rules]:
     return rules
 
 
-def _rules_in(folder: Path) -> list[_Rules]:
+def _rules_in(folder: Path) -> list[_Rule]:
     return [rule for name in IGNORE_FILES for rule in _read_rules(folder, folder / name)]
 
 
-def _read_rules(folder: Path, file: Path) -> list[_Rules]:
+def _read_rules(folder: Path, file: Path) -> list[_Rule]:
     if not file.is_file():
         return []
     text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
     if "\0" in text:
         raise RefusedError(f"{file} is not UTF-8 text; save it as UTF-8.")
-    return [_Rules(folder, GitIgnoreSpec.from_lines(filter(_is_well_formed, text.splitlines())))]
+    return [rule for line in text.splitlines() if (rule := _parse_rule(folder, line))]
 
 
-def _is_well_formed(pattern: str) -> bool:
-    """To git, a malformed pattern matches nothing."""
-    try:
-        GitIgnoreSpec.from_lines([pattern])
-    except ValueError:
-        return False
-    return True
+def _parse_rule(folder: Path, line: str) -> _Rule | None:
+    """None for a comment, and for a malformed pattern, which to git matches nothing."""
+    folders_only = line.rstrip(" ").endswith("/")
+    with suppress(ValueError, re.error):
+        for parsed in GitIgnoreSpec.from_lines([line.rstrip(" ")[:-1] if folders_only else line]).patterns:
+            if parsed.regex:
+                return _Rule(folder, parsed.regex, bool(parsed.include), folders_only)
+    return None

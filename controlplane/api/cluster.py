@@ -111,6 +111,7 @@ class UsageSerializer(serializers.Serializer[Any]):
 
 class UsageViewSet(ApiViewSet):
     serializer_class = UsageSerializer
+    filter_backends = []
 
     @extend_schema(parameters=[UsageQuery])
     def list(self, request: Request) -> Response:

@@ -80,7 +80,7 @@ class Services:
             without_mingle=True,
             without_heartbeat=True,
         )
-        ticker = beat.Service(app)
+        ticker = beat.Service(app, scheduler_cls=app.conf.beat_scheduler)
         # Neither is waited for: a task that is cut short commits nothing, and the next tick repeats it.
         with (
             self.running("Celery worker", worker.start, lambda: None, wait=0),

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.models import Attempt, Job, Setback
-from jobs.states import AttemptState, JobState, Outcome, move
+from jobs.states import AttemptState, JobState, Outcome, ReplicaState, move
 from scheduler.actions.ending import end_attempt
 from scheduler.actions.placing import stop_replicas
 from scheduler.actions.workers import review_workers
@@ -25,6 +25,10 @@ def review(job: Job, attempt: Attempt, *, actor: Actor) -> None:
     if job.resizes_in_place:
         review_workers(job, attempt, replicas, actor=actor)
     if attempt.state == AttemptState.STOPPING:
+        # Those that were left running to serve the others' save go last.
+        if not any(replica.state == ReplicaState.STOPPING for replica in replicas):
+            stop_replicas(replicas, timezone.now())
+            wake_agents(attempt)
         if not any(replica.is_live for replica in replicas):
             end_attempt(job, attempt, replicas, actor=actor)
     elif verdict := judge(job, replicas):
@@ -84,7 +88,10 @@ def stop_attempt(job: Job, attempt: Attempt, verdict: Verdict, *, actor: Actor) 
         deadline=None,
     )
     move(job, JobState.STOPPING, reason=verdict.reason)
-    stop_replicas(list(attempt.replicas.all()), now)
+    replicas = list(attempt.replicas.all())
+    if job.checkpoints and attempt.released_at and verdict.setback in (None, Setback.RESTART):
+        replicas = [replica for replica in replicas if not job.framework.serves(job.spec, replica.role)]
+    stop_replicas(replicas, now)
     record("attempt.stopping", f"Stopping attempt {attempt.number}. {verdict.reason}", actor=actor, job=job)
     wake_agents(attempt)
     review(job, attempt, actor=actor)

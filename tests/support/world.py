@@ -70,7 +70,9 @@ class ScriptedAgent:
         orders = self.orders()
         self.replicas = {key: seen for key, seen in self.replicas.items() if key in orders}
         for key, order in orders.items():
-            if key not in self.replicas:
+            if key not in self.replicas and (order.launch or order.stop):
+                self.replicas[key] = protocol.Observation(key=key, stage=Stage.VANISHED)
+            elif key not in self.replicas:
                 self.port += 2
                 registration = protocol.Registration(
                     address=f"{self.name}.test",
@@ -182,7 +184,7 @@ class World:
         back = timedelta(seconds=seconds)
         attempt = job.attempts.last()
         for rows, columns in (
-            (Job.objects.filter(pk=job.pk), ("submitted_at", "queued_at", "started_at")),
+            (Job.objects.filter(pk=job.pk), ("submitted_at", "queued_at", "started_at", "placed_at")),
             (job.attempts.all(), ("created_at", "released_at", "stopping_at", "deadline")),
             (attempt and attempt.replicas.all(), ("created_at", "started_at")),
         ):

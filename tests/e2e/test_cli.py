@@ -1,0 +1,181 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from tests.support.cluster import MUSTER
+from tests.support.services import held_port
+from tests.support.waiting import wait_until
+
+
+def one_line(result, code):
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (code, "", 1), result.stderr
+    return result.stderr
+
+
+def test_run_uploads_the_directory_streams_logs_and_passes_on_the_exit_code(cluster, tmp_path):
+    (tmp_path / ".gitignore").write_text("*.ckpt\n")
+    (tmp_path / "old.ckpt").touch()
+    (tmp_path / "train.py").write_text(
+        "import os, sys; print(sorted(os.listdir()), sys.argv[1:], os.environ['LR'])"
+    )
+    arguments = [
+        "-n",
+        2,
+        "--gpus",
+        0.5,
+        "-e",
+        "LR=1e-3",
+        "--",
+        "python",
+        "train.py",
+        "a b",
+        "$$",
+        "$(MUSTER_RANK)",
+    ]
+    result = cluster.cli("run", *arguments, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert sorted(result.stdout.splitlines()) == [
+        f"[worker-{rank}] ['.gitignore', 'train.py'] ['a b', '$$', '{rank}'] 1e-3" for rank in (0, 1)
+    ]
+    assert cluster.client.jobs(limit=1)[0]["name"] == "train"
+    assert cluster.cli("run", "echo no newline | tr -d '\\n'; exit 9", cwd=tmp_path).returncode == 9
+
+
+def test_run_uses_the_callers_environment(cluster, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    activated = cluster.env | {
+        "PATH": f"{tmp_path}/env/bin:{os.environ['PATH']}",
+        "VIRTUAL_ENV": f"{tmp_path}/env",
+    }
+    result = cluster.cli(
+        "run", "--", "python", "-c", "import sys; print(sys.prefix)", cwd=tmp_path, env=activated
+    )
+    assert result.stdout == f"{tmp_path}/env\n"
+
+
+@pytest.mark.parametrize(("number", "state"), [(signal.SIGINT, "cancelled"), (signal.SIGHUP, "running")])
+def test_ctrl_c_cancels_a_run_and_a_dropped_terminal_does_not(cluster, tmp_path, number, state):
+    name = f"run-{number}"
+    process = cluster.start(name, [*MUSTER, "run", "echo training; sleep 600"], cwd=tmp_path)
+    wait_until(lambda: "training" in cluster.output(name), "its log")
+    process.send_signal(number)
+    assert process.wait(60) != 0
+    assert cluster.client.jobs(limit=1)[0]["state"] == state
+
+
+def test_submit_prints_the_id_that_the_other_commands_take(cluster, tmp_path):
+    spec = tmp_path / "job.yaml"
+    spec.write_text(
+        "name: tour\ncheckpoints: true\nroles: {worker: {replicas: {min: 1, max: 2}, command: echo hi; sleep 600}}"
+    )
+    assert "can start now" in cluster.cli("submit", "--dry-run", spec).stdout
+    job = int(cluster.cli("submit", spec).stdout)
+    cluster.await_log(job, "hi")
+    assert json.loads(cluster.cli("status", job, "--json").stdout)["name"] == "tour"
+    assert json.loads(cluster.cli("ps", "--json").stdout)[0]["id"] == job
+    assert cluster.cli("ps").stdout.splitlines()[1].split()[:3] == [str(job), "tour", "running"]
+    assert "hi\n" in cluster.cli("logs", job).stdout
+    assert "is still running" in one_line(cluster.cli("wait", job, "--timeout", "0.1"), 1)
+
+    for command in (
+        ["preempt"],
+        ["scale", 2],
+        ["priority", 3],
+        ["suspend"],
+        ["why"],
+        ["resume"],
+        ["cancel"],
+        ["events"],
+    ):
+        result = cluster.cli(command[0], job, *command[1:])
+        assert (result.returncode, result.stderr) == (0, ""), command
+    assert "Cancelled by admin" in result.stdout
+    assert cluster.cli("wait", job).returncode == 1
+    assert "hi\n" in cluster.cli("logs", "-f", job).stdout
+
+
+def test_the_lists_of_the_cluster(cluster):
+    assert [node["capacity"] for node in json.loads(cluster.cli("nodes", "--json").stdout)] == [
+        {"gpu": 2, "cpu": 8, "memory": 16 << 30}
+    ] * 4
+    for command, word in (
+        ("nodes", "2 simulated"),
+        ("queues", "default"),
+        ("usage", "GOODPUT"),
+        ("dashboard", "sign-in"),
+    ):
+        assert word in cluster.cli(command).stdout
+
+
+def test_a_new_token_works_from_the_environment(cluster, tmp_path):
+    token = json.loads(cluster.cli("token", "create", "laptop", "--json").stdout)
+    env = cluster.env | {
+        "MUSTER_HOME": str(tmp_path),
+        "MUSTER_URL": cluster.client.url,
+        "MUSTER_TOKEN": token["token"],
+    }
+    assert "laptop" in cluster.cli("token", "list", env=env).stdout
+    cluster.cli("token", "revoke", token["id"])
+    assert "revoked" in one_line(cluster.cli("ps", env=env), 1)
+
+
+def test_a_missing_command_gives_one_clear_line(cluster, tmp_path):
+    result = cluster.cli("run", "-n", 2, "--", "pyhton", "train.py", cwd=tmp_path)
+    assert result.returncode == 127
+    assert result.stderr.splitlines()[-1].endswith("could not start: command not found: 'pyhton'.")
+    assert cluster.outcomes(cluster.client.jobs(limit=1)[0]["id"]) == ["start_failed"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "problem"),
+    [
+        ("roles: {worker: {comand: x}}", "roles.worker.comand: unknown field; did you mean command?"),
+        ("roles:\n\tworker: {}", "line 2"),
+        ("roles: {worker: {command: x, resources: {gpu: 12}}}", "12 GPUs"),
+    ],
+)
+def test_a_bad_spec_gives_one_clear_line(cluster, spec, problem):
+    assert problem in one_line(cluster.cli("submit", "-", input=spec), 2)
+
+
+def test_other_bad_input_gives_one_clear_line(cluster):
+    assert "No such file" in one_line(cluster.cli("submit", "nowhere.yaml"), 2)
+    assert "no job 99999" in one_line(cluster.cli("logs", 99999), 2)
+    assert "2:8" in one_line(cluster.cli("run", "-n", "2-8", "true"), 2)
+    assert "no node named" in one_line(cluster.cli("drain", "nowhere"), 2)
+
+
+def test_a_server_that_is_down_or_unknown_gives_one_clear_line(cluster, tmp_path):
+    nowhere = cluster.env | {"MUSTER_HOME": str(tmp_path)}
+    assert "muster up" in one_line(cluster.cli("ps", env=nowhere), 1)
+    with held_port() as port:
+        down = nowhere | {"MUSTER_URL": f"127.0.0.1:{port}", "MUSTER_TOKEN": "x"}
+        assert f"Cannot reach Muster at http://127.0.0.1:{port}" in one_line(cluster.cli("ps", env=down), 1)
+
+
+def test_a_second_up_or_a_port_in_use_gives_one_clear_line(cluster, tmp_path):
+    assert f"(pid {cluster.server.pid}) is already using" in one_line(cluster.cli("up", "--port", 0), 1)
+    port = cluster.client.url.rpartition(":")[2]
+    assert "already in use" in one_line(cluster.cli("up", "--home", tmp_path, "--port", port), 1)
+    assert cluster.cli("ps").returncode == 0
+
+
+def test_an_agent_needs_an_agents_token(cluster, tmp_path):
+    (tmp_path / "token").write_text(cluster.token)
+    flags = ["--url", cluster.client.url, "--token-file", tmp_path / "token", "--state", tmp_path / "state"]
+    assert "--agent" in one_line(cluster.cli("agent", *flags), 1)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_oversized_body_is_refused(cluster, chunked):
+    body = b"#" * (3 << 20)
+    headers = {"Authorization": f"Bearer {cluster.token}"}
+    response = httpx.post(
+        f"{cluster.client.url}/api/v1/jobs/", content=iter([body]) if chunked else body, headers=headers
+    )
+    assert (response.status_code, "2 MiB" in response.json()["detail"]) == (413, True)

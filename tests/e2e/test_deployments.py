@@ -1,0 +1,131 @@
+"""Muster as it is deployed: across hosts, on a cloud, on PostgreSQL and Redis, and from a wheel."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from muster.workdir import select
+from tests.runtime.metadata import MetadataService
+from tests.support.cluster import MUSTER
+from tests.support.needs import REPOSITORY, program
+from tests.support.services import held_port, is_listening, postgres, redis
+from tests.support.training import final_line
+from tests.support.waiting import wait_until
+
+
+def submit_training(cluster, steps, **options):
+    code = cluster.client.upload(select(REPOSITORY / "examples" / "numpy"))
+    env = {"STEPS": str(steps), "STEP_SECONDS": "0.002"}
+    return cluster.submit([sys.executable, "train.py"], env=env, code=code, checkpoints=True, **options)
+
+
+def test_a_job_runs_on_postgresql_and_redis_with_separate_processes(own_cluster):
+    cluster = own_cluster
+    with postgres() as database, redis() as broker, held_port() as port, cluster:
+        cluster.env |= {"DATABASE_URL": database, "REDIS_URL": broker}
+        setup = cluster.cli("manage", "setup")
+        assert setup.returncode == 0, setup.stderr
+        python = [sys.executable, "-m"]
+        cluster.start(
+            "web",
+            [
+                *python,
+                "uvicorn",
+                "controlplane.asgi:application",
+                "--port",
+                port,
+                "--workers",
+                2,
+                "--no-access-log",
+            ],
+        )
+        cluster.start("worker", [*python, "celery", "-A", "controlplane", "worker", "--concurrency", 2])
+        cluster.start("beat", [*python, "celery", "-A", "controlplane", "beat"])
+        wait_until(lambda: is_listening(port), "the web server")
+        cluster.connect(f"http://127.0.0.1:{port}", setup.stdout.strip())
+        cluster.agent("first", "--gpus", 1)
+        cluster.agent("second", "--gpus", 1)
+
+        job = submit_training(cluster, 600, replicas=2, gpu=1)
+        cluster.await_state(job, "succeeded")
+        assert float(final_line(cluster.logs(job), 1).rpartition("=")[2]) > 0.9
+        # Nothing but beat's tick enforces a time limit.
+        cluster.await_state(cluster.submit(["sleep", "600"], time_limit="1s"), "failed")
+        assert httpx.get(f"{cluster.client.url}/readyz").status_code == 200
+        assert not [name for name in ("web", "worker", "beat") if "Traceback" in cluster.output(name)]
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces, joined by one link and to nothing else. Yields how to enter each."""
+    ip, names = program("ip"), [f"muster-test-{os.getpid()}-{number}" for number in (1, 2)]
+    with ExitStack() as stack:
+        for name in names:
+            if subprocess.run([ip, "netns", "add", name], capture_output=True, check=False).returncode:
+                pytest.skip("needs the right to make network namespaces")
+            stack.callback(subprocess.check_call, [ip, "netns", "delete", name])
+        subprocess.check_call(
+            [ip, "-n", names[0], *f"link add link1 type veth peer name link2 netns {names[1]}".split()]
+        )
+        for number, name in enumerate(names, start=1):
+            for command in (
+                f"addr add 10.77.0.{number}/24 dev link{number}",
+                f"link set link{number} up",
+                "link set lo up",
+            ):
+                subprocess.check_call([ip, "-n", name, *command.split()])
+        yield [[ip, "netns", "exec", name] for name in names]
+
+
+def test_an_agent_on_another_host_joins_with_one_line_and_a_gang_spans_both(two_hosts, own_cluster, tmp_path):
+    cluster, (server, other) = own_cluster, two_hosts
+
+    def muster(*arguments):
+        command = [*server, *MUSTER, *map(str, arguments)]
+        options = {"env": cluster.env, "cwd": REPOSITORY / "examples" / "numpy", "timeout": 180}
+        return subprocess.check_output(command, text=True, **options)
+
+    cluster.start("up", [*server, *MUSTER, "up", "--host", "0.0.0.0", "--gpus", 1])
+    wait_until((cluster.home / "client.json").exists, "muster up")
+    (tmp_path / "token").write_text(muster("token", "create", "hosts", "--agent"))
+    join = ["agent", "--url", "http://10.77.0.1:8470", "--token-file", tmp_path / "token", "--gpus", 1]
+    cluster.start("agent", [*other, *MUSTER, *join])
+    wait_until(lambda: "Joined" in cluster.output("agent"), "the agent")
+
+    script = "echo $GLOO_SOCKET_IFNAME $NCCL_SOCKET_IFNAME $MUSTER_CLUSTER; STEP_SECONDS=0 python train.py"
+    output = muster("run", "-n", 2, "--gpus", 1, "--checkpoints", script)
+    assert "FINAL step=600" in output
+    assert sorted(re.findall(r"\] (link\d link\d) ", output)) == ["link1 link1", "link2 link2"]
+    assert set(re.findall(r"10\.77\.0\.\d", output)) == {"10.77.0.1", "10.77.0.2"}
+
+
+@pytest.mark.parametrize("server_is_up", [True, False])
+def test_a_clouds_notice_has_the_job_save_and_move(own_cluster, server_is_up):
+    cluster = own_cluster.up("--nodes", 0)
+    with MetadataService() as metadata:
+        cluster.env["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = f"http://{metadata.address}"
+        cluster.agent("spot", "--gpus", 1, "--platform", "aws")
+        job = submit_training(cluster, 10**6, gpu=1)
+        cluster.await_log(job, "step 50 ")
+        cluster.agent("steady", "--gpus", 1)
+        if not server_is_up:
+            cluster.stop()
+        metadata.interrupt_on_aws(120)
+        if not server_is_up:
+            statuses = (cluster.home / "agents/spot/replicas").glob("*/status.json")
+            wait_until(
+                lambda status=next(statuses): '"exited"' in status.read_text(), "the job to save unbidden"
+            )
+            cluster.up("--nodes", 0)
+        cluster.await_log(job, "on steady, from step")
+    (record,) = cluster.client.preemptions()
+    assert (record["cause"], record["lost_steps"], cluster.node("spot")["status"]) == (
+        "platform",
+        0,
+        "leaving",
+    )

@@ -1,0 +1,28 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.needs import REPOSITORY
+from tests.support.services import postgres
+
+
+@pytest.mark.timeout(1200)
+def test_the_database_tests_pass_on_postgresql():
+    with postgres() as url:
+        env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")} | {
+            "TEST_DATABASE_URL": url
+        }
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            "tests/server",
+        ]
+        result = subprocess.run(command, cwd=REPOSITORY, env=env, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout[-20_000:] + result.stderr
