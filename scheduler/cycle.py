@@ -15,7 +15,7 @@ from jobs.models import Job
 from jobs.states import Conflict, JobState
 from scheduler.actions.placing import start_attempt
 from scheduler.actions.resizing import evict, resize
-from scheduler.core import decide
+from scheduler.core.decision import deliberate
 from scheduler.lease import run_alone
 from scheduler.models import Control
 from scheduler.snapshot import take_snapshot
@@ -34,7 +34,8 @@ def run_cycle() -> None:
 def _one_pass() -> None:
     now = timezone.now()
     snapshot, jobs = take_snapshot(now)
-    plan = decide(snapshot, settings.MUSTER_POLICY, settings.MUSTER_SCHEDULING)
+    draft = deliberate(snapshot, settings.MUSTER_POLICY, settings.MUSTER_SCHEDULING)
+    plan = draft.plan()
     for start in plan.starts:
         with _proposal(start.job):
             start_attempt(start, actor=SCHEDULER)
@@ -51,7 +52,8 @@ def _one_pass() -> None:
     with transaction.atomic():
         _record_reasons(plan.reasons, jobs)
         due = datetime.fromtimestamp(revisit_at, UTC)
-        Control.objects.update(cycle_due_at=min(due, backing_off["until"] or due))
+        line = [job for job in draft.line if job in plan.reasons]
+        Control.objects.update(cycle_due_at=min(due, backing_off["until"] or due), line=line)
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from django.utils import timezone
 from jobs.audit import Actor
 from jobs.models import Job
 from jobs.spec.schema import JobSpec
+from jobs.states import JobState
 from scheduler.actions.submit import admissible
 from scheduler.core import Phase, Snapshot, explain
-from scheduler.core.decision import deliberate
+from scheduler.models import Control
 from scheduler.snapshot import job_view, take_snapshot
 
 
@@ -21,13 +22,6 @@ class Answer:
     place_in_line: int | None = None
     start_estimate: datetime | None = None
     would_start: str | None = None
-
-
-@dataclass(frozen=True)
-class InLine:
-    job_id: int
-    place: int
-    start_estimate: datetime | None
 
 
 def why(job: Job) -> Answer:
@@ -44,15 +38,10 @@ def dry_run(spec: JobSpec, actor: Actor) -> Answer:
     return _answer(replace(snapshot, jobs=(*snapshot.jobs, view)), view.id)
 
 
-def line() -> list[InLine]:
-    """The waiting jobs in scheduling order."""
-    snapshot, _ = take_snapshot(timezone.now())
-    draft = deliberate(snapshot, settings.MUSTER_POLICY, settings.MUSTER_SCHEDULING)
-    waiting = [job for job in draft.line if draft.jobs[job].phase is Phase.WAITING]
-    return [
-        InLine(job, place, _answer(snapshot, job).start_estimate if place <= 3 else None)
-        for place, job in enumerate(waiting, start=1)
-    ]
+def line() -> list[int]:
+    """The waiting jobs in scheduling order, as the last cycle saw it. Reading it runs no policy."""
+    queued = set(Job.objects.filter(state=JobState.QUEUED).values_list("pk", flat=True))
+    return [job for job in Control.objects.values_list("line", flat=True).get() if job in queued]
 
 
 def _answer(snapshot: Snapshot, job_id: int) -> Answer:

@@ -1,15 +1,15 @@
 """Goodput: what became of every allocated GPU-second. The parts add up to the whole by construction."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from django.db.models import QuerySet, Sum
+from django.db.models import F, QuerySet, Sum
 from django.utils import timezone
 
 from jobs.models import Attempt, Job, Replica
-from jobs.states import Outcome
+from jobs.states import LIVE_JOB_STATES, Outcome
 from muster.protocol import Progress
 from scheduler.core import WHOLE_GPU
 from scheduler.models import Placement, Usage
@@ -21,23 +21,25 @@ _NOTHING_REDONE = (None, Outcome.SUCCEEDED, Outcome.CANCELLED)
 
 
 def write(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> None:
-    Usage.objects.bulk_create(_entries(job, attempt, replicas, attempt.ended_at or timezone.now()))
+    now = attempt.ended_at or timezone.now()
+    gpus = dict(Placement.objects.filter(replica__attempt=attempt).values_list("replica", "gpu_milli"))
+    owners = {"job": job, "user_id": job.owner_id, "queue_id": job.queue_id}
+    Usage.objects.bulk_create(
+        Usage(attempt=attempt, node=node, ended_at=now, **owners, **parts)
+        for node, parts in _by_node(attempt, replicas, gpus, now).items()
+    )
 
 
 def totals(jobs: QuerySet[Job], by: str, since: datetime | None = None) -> dict[Any, dict[str, float]]:
     """GPU-seconds by part, for live attempts and for those that ended after `since`."""
-    result: defaultdict[Any, dict[str, float]] = defaultdict(lambda: dict.fromkeys(PARTS, 0.0))
-    ended = Usage.objects.filter(job__in=jobs, **({"ended_at__gte": since} if since else {}))
+    result: defaultdict[Any, dict[str, float]] = defaultdict(_nothing)
+    ended = Usage.objects.filter(job__in=jobs) if jobs.query.has_filters() else Usage.objects.all()
+    ended = ended.filter(ended_at__gte=since) if since else ended
     for group, *sums in ended.values_list(GROUPINGS[by]).annotate(*(Sum(part) for part in PARTS)):
         result[group] = dict(zip(PARTS, sums, strict=True))
-    now = timezone.now()
-    live = Attempt.objects.filter(job__in=jobs, ended_at=None).select_related("job__owner", "job__queue")
-    for attempt in live.prefetch_related("replicas"):
-        job = attempt.job
-        names = {"job": job.pk, "user": job.owner.get_username(), "queue": job.queue.name}
-        for entry in _entries(job, attempt, list(attempt.replicas.all()), now):
-            for part in PARTS:
-                result[names.get(by, entry.node)][part] += getattr(entry, part)
+    for names, parts in _live_entries(jobs):
+        for part, seconds in parts.items():
+            result[names[by]][part] += seconds
     return {group: _with_summary(parts) for group, parts in sorted(result.items())}
 
 
@@ -59,22 +61,40 @@ def _with_summary(parts: dict[str, float]) -> dict[str, Any]:
     return {**parts, "allocated": allocated, "goodput": parts["training"] / known if measured else None}
 
 
-def _entries(job: Job, attempt: Attempt, replicas: Sequence[Replica], now: datetime) -> list[Usage]:
+def _nothing() -> dict[str, float]:
+    return dict.fromkeys(PARTS, 0.0)
+
+
+def _live_entries(jobs: QuerySet[Job]) -> Iterator[tuple[dict[str, Any], dict[str, float]]]:
+    """What `write` would record if every live attempt ended now, with its name in each grouping."""
+    live = Attempt.objects.filter(ended_at=None, job__in=jobs.filter(state__in=LIVE_JOB_STATES))
+    attempts = live.only("job", "outcome").annotate(
+        user=F("job__owner__username"), queue=F("job__queue__name")
+    )
+    gangs, gpus, now = defaultdict(list), {}, timezone.now()
+    replicas = Replica.objects.filter(attempt__in=live).only(
+        "attempt", "node_name", "observation_json", "created_at", "started_at", "active_at", "ended_at"
+    )
+    for replica in replicas.annotate(gpu_milli=F("placement__gpu_milli")):
+        gangs[replica.attempt_id].append(replica)
+        gpus[replica.pk] = replica.gpu_milli
+    for attempt in attempts:
+        names = {"job": attempt.job_id, "user": attempt.user, "queue": attempt.queue}
+        for node, parts in _by_node(attempt, gangs[attempt.pk], gpus, now).items():
+            yield names | {"node": node}, parts
+
+
+def _by_node(
+    attempt: Attempt, replicas: Sequence[Replica], gpus: Mapping[int, int], now: datetime
+) -> dict[str, dict[str, float]]:
     progress = furthest_progress(replicas)
     active_at = max((replica.active_at for replica in replicas if replica.active_at), default=None)
-    gpus = dict(Placement.objects.filter(replica__attempt=attempt).values_list("replica", "gpu_milli"))
-    by_node: dict[str, Usage] = {}
+    by_node: defaultdict[str, dict[str, float]] = defaultdict(_nothing)
     for replica in replicas:
-        if not gpus[replica.pk]:
-            continue
-        if (entry := by_node.get(replica.node_name)) is None:
-            entry = by_node[replica.node_name] = Usage(
-                attempt=attempt, job=job, user_id=job.owner_id, queue_id=job.queue_id, node=replica.node_name
-            )
-            entry.ended_at = now
-        for part, seconds in _split(attempt, replica, progress, active_at, now).items():
-            setattr(entry, part, getattr(entry, part) + seconds * gpus[replica.pk] / WHOLE_GPU)
-    return list(by_node.values())
+        if gpus[replica.pk]:
+            for part, seconds in _split(attempt, replica, progress, active_at, now).items():
+                by_node[replica.node_name][part] += seconds * gpus[replica.pk] / WHOLE_GPU
+    return by_node
 
 
 def _split(

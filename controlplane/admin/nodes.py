@@ -8,6 +8,7 @@ from django.template.response import TemplateResponse
 from django.urls import reverse
 
 from controlplane.admin.base import ReadOnlyAdmin, apply_to_each
+from controlplane.dashboard.templatetags.dashboard import plain
 from controlplane.dashboard.views.node import DrainForm
 from scheduler.actions import nodes as actions
 from scheduler.actions.quarantine import lift_quarantine
@@ -16,11 +17,15 @@ from scheduler.models import Device, Node
 
 @admin.register(Node)
 class NodeAdmin(ReadOnlyAdmin):
-    list_display = ["name", "status", "reason", "pool", "address", "agent__heard_at"]
+    list_display = ["name", "status", "why", "pool", "address", "agent__heard_at"]
+    fields = [*list_display, "rack", "labels", "taints", "capabilities", "store_path", "agent"]
     list_filter = ["state", "pool"]
     list_select_related = ["agent"]
     search_fields = ["name", "address"]
     actions = ["drain", "undrain", "lift_quarantine", "declare_lost", "remove"]
+
+    def why(self, node: Node) -> str:
+        return plain(node.reason)
 
     def view_on_site(self, node: Node) -> str:  # type: ignore[override]
         return reverse("node", args=[node.name])

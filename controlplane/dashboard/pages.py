@@ -40,8 +40,12 @@ def is_htmx(request: Request) -> bool:
     return "HX-Request" in request.headers
 
 
-def page_of(request: Request, rows: Any, size: int = PAGE_SIZE) -> Page[Any]:
-    return Paginator(rows, size).get_page(request.GET.get("page"))
+def page_of(request: Request, rows: Any, size: int = PAGE_SIZE, *, count: int | None = None) -> Page[Any]:
+    """A caller that already has the `count` saves a second pass over the rows."""
+    paginator = Paginator(rows, size)
+    if count is not None:
+        paginator.count = count
+    return paginator.get_page(request.GET.get("page"))
 
 
 def understood(form: forms.Form) -> dict[str, Any]:

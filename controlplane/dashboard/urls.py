@@ -23,7 +23,10 @@ urlpatterns = [
     path("jobs/", job_list.job_list, name="jobs"),
     path("jobs/cancel/", job_list.cancel_selected, name="cancel-selected"),
     path("jobs/<int:job_id>/", job.overview, name="job"),
-    path("jobs/<int:job_id>/why/", job.why, name="job-why"),
+    path("jobs/<int:job_id>/why/", job.forecast, {"template": "dashboard/job/why.html"}, name="job-why"),
+    path(
+        "jobs/<int:job_id>/start/", job.forecast, {"template": "dashboard/job/start.html"}, name="job-start"
+    ),
     path("jobs/<int:job_id>/variables/", job.variables, name="job-variables"),
     path("jobs/<int:job_id>/events/", job.events, name="job-events"),
     path("jobs/<int:job_id>/spec/", job.spec, name="job-spec"),

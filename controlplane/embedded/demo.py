@@ -8,10 +8,10 @@ scheduler decides the rest.
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from django.conf import settings
 
@@ -37,6 +37,18 @@ class Room:
     slots: int
     gpus_each: int
 
+    @classmethod
+    def among(cls, gpus_by_node: Sequence[int]) -> Self:
+        """The largest slots of which there are enough."""
+        if not (least := min(gpus_by_node, default=0)):
+            return cls(slots=max(len(gpus_by_node), 1), gpus_each=0)
+        rooms = [cls(sum(gpus // each for gpus in gpus_by_node), each) for each in range(least, 0, -1)]
+        return next((room for room in rooms if room.slots >= MOST_WORKERS), rooms[-1])
+
+    @property
+    def fits_the_story(self) -> bool:
+        return self.gpus_each > 0 and self.slots in SLOTS_FOR_A_STORY
+
 
 @dataclass(frozen=True)
 class Demo:
@@ -50,9 +62,9 @@ def demo(url: str, token: str) -> Iterator[Demo]:
         if client.jobs(name=NAME, limit=1):
             yield Demo("/", "The demo has run in this home before. To see it again, choose another --home.")
             return
-        room = _room(client)
+        room = Room.among([node["capacity"]["gpu"] for node in client.nodes() if node["status"] == "ready"])
         # The urgent job must not preempt real work.
-        if not room.gpus_each or room.slots not in SLOTS_FOR_A_STORY or _is_busy(client):
+        if not room.fits_the_story or _is_busy(client):
             job = client.submit(_training(client, room, replicas=min(room.slots, MOST_WORKERS)))["id"]
             yield Demo(f"/jobs/{job}/", "The demo job is starting; the link opens it.")
             return
@@ -121,14 +133,6 @@ class Story:
             "resources": {"gpu": self._room.gpus_each},
         }
         return {"name": name, "roles": {"worker": worker}}
-
-
-def _room(client: Client) -> Room:
-    gpus = [int(node["capacity"]["gpu"]) for node in client.nodes() if node["status"] == "ready"]
-    if not (least := min(gpus, default=0)):
-        return Room(slots=max(len(gpus), 1), gpus_each=0)
-    rooms = [Room(sum(count // each for count in gpus), each) for each in range(least, 0, -1)]
-    return next((room for room in rooms if room.slots >= MOST_WORKERS), rooms[-1])
 
 
 def _is_busy(client: Client) -> bool:

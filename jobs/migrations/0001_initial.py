@@ -23,6 +23,8 @@ class Migration(migrations.Migration):
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('name', models.CharField(max_length=200)),
                 ('spec_json', models.TextField(help_text='Text, because jsonb would reorder `env`, whose order matters.')),
+                ('source', models.TextField(blank=True, help_text='The file that it was submitted as.')),
+                ('warnings', models.JSONField(blank=True, default=list, help_text='What in that file has no effect.')),
                 ('priority', models.IntegerField(default=0)),
                 ('checkpoints', models.BooleanField(default=False)),
                 ('resizes_in_place', models.BooleanField(default=False)),
@@ -38,6 +40,10 @@ class Migration(migrations.Migration):
                 ('not_before', models.DateTimeField(help_text='The end of its back-off.', null=True)),
                 ('started_at', models.DateTimeField(null=True)),
                 ('ended_at', models.DateTimeField(null=True)),
+                ('goal_set_at', models.DateTimeField(help_text='When it was last suspended, resumed or cancelled.', null=True)),
+                ('due_at', models.DateTimeField(db_index=True, help_text='The end of its `deadline`.', null=True)),
+                ('expires_at', models.DateTimeField(db_index=True, help_text='The end of its `keep_for`.', null=True)),
+                ('expired', models.BooleanField(default=False, help_text='It is kept only for usage and the audit log.')),
                 ('attempt_count', models.PositiveIntegerField(default=0)),
                 ('failures', models.PositiveIntegerField(default=0, help_text='Attempts charged to `retries`.')),
                 ('run_seconds', models.FloatField(default=0, help_text='Running time of the attempts that have ended.')),
@@ -69,6 +75,7 @@ class Migration(migrations.Migration):
                 ('job', models.ForeignKey(null=True, on_delete=django.db.models.deletion.CASCADE, related_name='events', to='jobs.job')),
             ],
             options={
+                'verbose_name_plural': 'audit log',
                 'ordering': ['id'],
             },
         ),
@@ -199,6 +206,10 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name='job',
             index=models.Index(fields=['state', '-id'], name='job_by_state'),
+        ),
+        migrations.AddIndex(
+            model_name='job',
+            index=models.Index(fields=['state', 'name'], name='job_names'),
         ),
         migrations.AddConstraint(
             model_name='job',

@@ -18,6 +18,7 @@ class Event(models.Model):
 
     class Meta:
         ordering = ["id"]
+        verbose_name_plural = "audit log"
 
     def __str__(self) -> str:
         return self.message

@@ -29,6 +29,8 @@ class Job(models.Model):
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs")
     queue = models.ForeignKey(Queue, models.PROTECT, related_name="jobs")
     spec_json = models.TextField(help_text="Text, because jsonb would reorder `env`, whose order matters.")
+    source = models.TextField(blank=True, help_text="The file that it was submitted as.")
+    warnings = models.JSONField(default=list, blank=True, help_text="What in that file has no effect.")
     priority = models.IntegerField(default=0)
     checkpoints = models.BooleanField(default=False)
     resizes_in_place = models.BooleanField(default=False)
@@ -48,6 +50,12 @@ class Job(models.Model):
     not_before = models.DateTimeField(null=True, help_text="The end of its back-off.")
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
+    goal_set_at = models.DateTimeField(
+        null=True, help_text="When it was last suspended, resumed or cancelled."
+    )
+    due_at = models.DateTimeField(null=True, db_index=True, help_text="The end of its `deadline`.")
+    expires_at = models.DateTimeField(null=True, db_index=True, help_text="The end of its `keep_for`.")
+    expired = models.BooleanField(default=False, help_text="It is kept only for usage and the audit log.")
 
     attempt_count = models.PositiveIntegerField(default=0)
     failures = models.PositiveIntegerField(default=0, help_text="Attempts charged to `retries`.")
@@ -70,7 +78,11 @@ class Job(models.Model):
     objects = JobQuerySet.as_manager()
 
     class Meta:
-        indexes = [models.Index(fields=["state", "-id"], name="job_by_state")]
+        indexes = [
+            models.Index(fields=["state", "-id"], name="job_by_state"),
+            # A search by name reads every job, and this is far narrower than the table.
+            models.Index(fields=["state", "name"], name="job_names"),
+        ]
         constraints = [
             models.UniqueConstraint(
                 fields=["owner", "idempotency_key"],

@@ -35,6 +35,7 @@ class Migration(migrations.Migration):
                 ('cycle_leased_until', models.DateTimeField(null=True)),
                 ('cycle_again', models.BooleanField(default=False)),
                 ('cycle_due_at', models.DateTimeField(help_text='When time alone may next change the plan.', null=True)),
+                ('line', models.JSONField(default=list, help_text='The jobs that the last cycle left waiting, in its order.')),
                 ('ticked_at', models.DateTimeField(help_text='Moved on every few seconds while Celery works.', null=True)),
                 ('listening_since', models.DateTimeField(null=True)),
                 ('listening_until', models.DateTimeField(null=True)),
@@ -211,5 +212,17 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name='deviceshare',
             constraint=models.UniqueConstraint(condition=models.Q(('held', True), ('milli', 1000)), fields=('device',), name='gpu_held_once'),
+        ),
+        migrations.AddIndex(
+            model_name='usage',
+            index=models.Index(fields=['user', 'ended_at', 'startup', 'training', 'saving', 'redone', 'hung', 'unknown'], name='usage_by_user'),
+        ),
+        migrations.AddIndex(
+            model_name='usage',
+            index=models.Index(fields=['queue', 'ended_at', 'startup', 'training', 'saving', 'redone', 'hung', 'unknown'], name='usage_by_queue'),
+        ),
+        migrations.AddIndex(
+            model_name='usage',
+            index=models.Index(fields=['node', 'ended_at', 'startup', 'training', 'saving', 'redone', 'hung', 'unknown'], name='usage_by_node'),
         ),
     ]

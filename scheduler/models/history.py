@@ -66,6 +66,14 @@ class Usage(models.Model):
 
     class Meta:
         verbose_name_plural = "usage"
+        # Totals over a long history are read from these alone.
+        indexes = [
+            models.Index(
+                fields=[by, "ended_at", "startup", "training", "saving", "redone", "hung", "unknown"],
+                name=f"usage_by_{by}",
+            )
+            for by in ("user", "queue", "node")
+        ]
 
     def __str__(self) -> str:
         return f"{self.attempt} on {self.node}"

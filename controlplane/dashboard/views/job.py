@@ -63,10 +63,10 @@ def overview(request: Request, job_id: int) -> HttpResponse:
 
 
 @require_safe
-def why(request: Request, job_id: int) -> HttpResponse:
-    """Fetched apart from the page, because a forecast runs the scheduling policy many times."""
+def forecast(request: Request, job_id: int, template: str) -> HttpResponse:
+    """Fetched apart from the pages that show it, because it runs the scheduling policy many times."""
     job = visible_job(request, job_id)
-    return render(request, "dashboard/job/why.html", {"job": job, "answer": explain.why(job)})
+    return render(request, template, {"job": job, "answer": explain.why(job)})
 
 
 @require_safe

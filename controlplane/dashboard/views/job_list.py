@@ -54,11 +54,13 @@ def job_list(request: Request) -> HttpResponse:
     of_any_state = JobFilter({**request.GET.dict(), "state": ""}, visible).qs
     counts = dict(of_any_state.order_by().values_list("state").annotate(Count("pk")))
     # Only ids are sorted and skipped: a job's row is wide.
-    page = page_of(request, chosen.qs.order_by(*chosen.qs.query.order_by, "-id").values_list("pk", flat=True))
+    ids = chosen.qs.order_by(*chosen.qs.query.order_by, "-id").values_list("pk", flat=True)
+    total, state = sum(counts.values()), chosen.form.cleaned_data.get("state")
+    page = page_of(request, ids, count=counts.get(state, 0) if state else total)
     context = {
         "form": chosen.form,
         "states": [(state, counts.get(state, 0)) for state in JobState.values],
-        "total": sum(counts.values()),
+        "total": total,
         "page": page,
         "jobs": job_rows(page),
     }

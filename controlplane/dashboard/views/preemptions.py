@@ -25,12 +25,13 @@ class PreemptionFilter(filters.FilterSet):  # type: ignore[misc]
 @require_safe
 def preemptions(request: Request) -> HttpResponse:
     chosen = PreemptionFilter(request.GET, visible_preemptions(request.user))
-    page = page_of(request, chosen.qs.values_list("pk", flat=True))
     totals = chosen.qs.aggregate(
+        count=Count("pk"),
         clean=Count("pk", filter=Q(lost_seconds=0)),
         killed=Count("pk", filter=Q(killed=True)),
         lost=Sum("lost_seconds", default=0),
     )
+    page = page_of(request, chosen.qs.values_list("pk", flat=True), count=totals["count"])
     context = {
         "form": chosen.form,
         "page": page,

@@ -5,7 +5,7 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
-from controlplane.dashboard.pages import PAGE_SIZE, Request, page_of
+from controlplane.dashboard.pages import Request, page_of
 from controlplane.dashboard.views.job_list import job_rows
 from jobs.models import Job, Queue
 from jobs.states import JobState
@@ -19,14 +19,13 @@ def line(request: Request) -> HttpResponse:
     """Places count everyone's jobs, but only the reader's own queues are listed."""
     queued = Job.objects.visible_to(request.user).filter(state=JobState.QUEUED)
     visible = set(queued.values_list("pk", flat=True))
-    places = [place for place in explain.line() if place.job_id in visible] if visible else []
-    page = page_of(request, places)
-    resting = sorted(visible - {place.job_id for place in places})
-    context = {
-        "page": page,
-        "places": list(zip(page, job_rows(place.job_id for place in page), strict=True)),
-        "resting": job_rows(resting[:PAGE_SIZE]),
+    places: dict[int, int | None] = {
+        job: place for place, job in enumerate(explain.line(), 1) if job in visible
     }
+    # Those that are backing off, or have only just arrived, have no place yet.
+    places |= dict.fromkeys(sorted(visible - places.keys()))
+    page = page_of(request, list(places))
+    context = {"page": page, "rows": [(places[job.pk], job) for job in job_rows(page)]}
     return render(request, "dashboard/line.html", context)
 
 

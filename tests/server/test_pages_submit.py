@@ -1,0 +1,69 @@
+"""The editor, its dry run and cloning."""
+
+from html import escape
+
+import pytest
+
+from controlplane.dashboard.views.submit import EXAMPLES
+from jobs.models import Job
+from tests.support.pages import press, signed_in
+
+SPEC = "name: mine\nroles:\n  Worker:\n    command: [train]\n    resources:\n      gpu: 2\n"
+
+
+@pytest.fixture
+def browser(world):
+    world.add_nodes("a", "b")
+    return signed_in(world.admin)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_every_example_would_start(browser, example):
+    source = browser.get(f"/submit/?example={example}").context["source"]
+
+    assert "It can start now" in press(browser, "/submit/check/", source=source)
+    assert not Job.objects.exists()
+
+
+def test_the_dry_run_says_why_it_would_wait(world, browser):
+    world.start(replicas=2, gpu=2)
+
+    assert "It would wait, at place 1 in line." in press(browser, "/submit/check/", source=SPEC)
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "words"),
+    [
+        (SPEC.replace("gpu", "gpus"), 6, "did you mean gpu?"),
+        (SPEC.replace("    command: [train]\n", ""), 3, "is missing"),
+        (SPEC.replace("gpu: 2", "gpu: 64"), 2, "wait_for_nodes"),
+        (SPEC.replace("  Worker", "\tWorker"), 3, "not tabs"),
+        (f"{SPEC}queue: nowhere\n", 7, "no queue named"),
+        ('{"roles": {},\n "retires": 1}', 2, "did you mean retries?"),
+        ("", None, "it is empty"),
+    ],
+)
+def test_a_problem_is_put_on_its_line_and_the_text_is_kept(browser, source, line, words):
+    response = browser.post("/submit/", {"source": source.replace("\n", "\r\n")})
+
+    assert [problem.line for problem in response.context["problems"] if words in problem.message] == [line]
+    assert f"\n{escape(source)}</textarea>" in response.text
+    assert not Job.objects.exists()
+
+
+def test_a_double_click_submits_once_and_an_edit_submits_again(browser):
+    sources = [SPEC, SPEC, SPEC.replace("mine", "another")]
+
+    first, again, edited = (browser.post("/submit/", {"source": text, "nonce": "1"}).url for text in sources)
+
+    assert first == again != edited
+    assert Job.objects.count() == 2
+
+
+def test_a_clone_has_the_same_spec(world, browser):
+    env = {"VERSION": "1.10", "FLAG": "no", "TEXT": "two\nlines: é", "EMPTY": "", "WORD": "null"}
+    job = world.submit(replicas={"min": 1, "max": 3}, gpu="500m", env=env, checkpoints=True, time_limit="90m")
+
+    browser.post("/submit/", {"source": browser.get(f"/submit/?clone={job.pk}").context["source"]})
+
+    assert Job.objects.exclude(pk=job.pk).get().spec == job.spec
