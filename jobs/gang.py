@@ -41,6 +41,12 @@ class Gang:
         """The address of rank 0."""
         return self.cluster[next(iter(self.spec.active_roles))][0]
 
+    def count(self, *roles: str) -> int:
+        return sum(len(self.cluster.get(role, ())) for role in roles)
+
+    def host(self, member: "Member") -> str:
+        return split_endpoint(self.cluster[member.role][member.index])[0]
+
 
 @dataclass(frozen=True)
 class Member:

@@ -4,19 +4,22 @@ import re
 from collections.abc import Mapping
 
 from jobs.frameworks import FRAMEWORKS
+from jobs.frameworks.base import Variables
 from jobs.gang import Gang, Member
 from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.spec.values import MAX_ARGUMENT_BYTES
 from muster.protocol import Launch, Preparation
 
-SHELL = "/bin/sh"
 MAX_EXPANDED_BYTES = 2 << 20
 _REFERENCE = re.compile(r"\$\$|\$\(([^()$]*)\)")
 
 
 def launch(gang: Gang, member: Member) -> Launch:
-    env, command = _expand_role(gang.spec, member.role, assigned_variables(gang, member))
+    framework = FRAMEWORKS[gang.spec.framework]
+    env, command = _expand_role(
+        gang.spec, member.role, assigned_variables(gang, member), framework.defaults(gang, member)
+    )
     return Launch(command=command, env=env)
 
 
@@ -32,6 +35,7 @@ def assigned_variables(gang: Gang, member: Member) -> dict[str, str]:
         "MUSTER_RANK": member.rank,
         "MUSTER_WORLD_SIZE": gang.size,
         "MUSTER_NODE": member.node,
+        "MUSTER_HOST": gang.host(member),
         "MUSTER_CLUSTER": gang.cluster_json,
         "MUSTER_CHECKPOINT_DIR": member.checkpoint_dir,
         "MUSTER_OUTPUT_DIR": member.output_dir,
@@ -43,28 +47,37 @@ def assigned_variables(gang: Gang, member: Member) -> dict[str, str]:
         "MUSTER_RESTART_CODE": termination.restart_code,
         "CUDA_VISIBLE_DEVICES": ",".join(member.devices),
     }
-    return {name: str(value) for name, value in own.items()} | framework.environment(gang, member)
+    return _as_text({**own, **framework.environment(gang, member)})
 
 
 def preparation(spec: JobSpec, role: str, folder: str) -> Preparation:
     """What an agent can check before the barrier: all that does not depend on the cluster spec."""
-    env, (program, *_) = _expand_role(spec, role, {})
+    env, command = _expand_role(spec, role, {}, {})
     path = env.get("PATH")
-    known = "$(" not in program and "$(" not in (path or "")
+    known = command and "$(" not in command[0] and "$(" not in (path or "")
     return Preparation(
-        folder=folder, code=spec.code, workdir=spec.workdir, program=program if known else None, path=path
+        folder=folder,
+        code=spec.code,
+        workdir=None if spec.code else spec.roles[role].workdir or spec.workdir,
+        program=command[0] if known else None,
+        path=path,
     )
 
 
-def _expand_role(spec: JobSpec, name: str, assigned: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+def _as_text(variables: Variables) -> dict[str, str]:
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _expand_role(
+    spec: JobSpec, name: str, assigned: Mapping[str, str], defaults: Variables
+) -> tuple[dict[str, str], list[str]]:
     role = spec.roles[name]
-    expander = _Expander(dict(assigned), f"roles.{name}")
+    expander = _Expander({**_as_text(defaults), **assigned}, f"roles.{name}")
     for variable, value in role.env.items():
         if variable not in assigned:
             expander.variables[variable] = expander.expand(value)
-    command = role.command or FRAMEWORKS[spec.framework].default_command(spec, name) or []
-    argv = [SHELL, "-c", command] if isinstance(command, str) else [expander.expand(arg) for arg in command]
-    return expander.variables, argv
+    command = FRAMEWORKS[spec.framework].command(spec, name)
+    return expander.variables, [expander.expand(word) for word in command]
 
 
 class _Expander:

@@ -1,38 +1,101 @@
 import math
 import re
+from collections.abc import Iterator
 
-from jobs.frameworks.base import Framework
+from jobs.frameworks.base import Framework, Variables, role_problems
 from jobs.gang import Gang, Member, split_endpoint
+from jobs.spec.options import PyTorchOptions, Rendezvous
+from jobs.spec.schema import JobSpec
 
 
 class PyTorch(Framework):
-    """Serves `python train.py` and `torchrun train.py`, which overrides `direct` for its children."""
+    """Serves `python train.py`, and `torchrun train.py`, which reads PET_* and sets the rest anew."""
 
-    def environment(self, gang: Gang, member: Member) -> dict[str, str]:
-        host, port = split_endpoint(gang.leader)
-        direct = {
-            "MASTER_ADDR": host,
-            "MASTER_PORT": port,
-            "WORLD_SIZE": gang.size,
-            "RANK": member.rank,
-            # A replica sees only its own devices, so it is the sole process of its "node".
-            "LOCAL_RANK": 0,
-            "LOCAL_WORLD_SIZE": 1,
-            "GROUP_RANK": member.rank,
-            "GROUP_WORLD_SIZE": gang.size,
-            "NODE_RANK": member.rank,
-        }
-        torchrun = {
-            "PET_MASTER_ADDR": host,
-            "PET_MASTER_PORT": port,
+    def environment(self, gang: Gang, member: Member) -> Variables:
+        spec, rendezvous = gang.spec, _options(gang.spec).rendezvous
+        variables: dict[str, object] = {
             "PET_NNODES": gang.size,
-            "PET_NODE_RANK": member.rank,
-            "PET_NPROC_PER_NODE": len(member.devices) or 1,
+            "PET_NPROC_PER_NODE": _processes(spec, member),
             # Left alone, torchrun kills its children 30 s after a signal, however long the grace.
             "PET_SHUTDOWN_TIMEOUT": math.ceil(gang.longest_grace),
         }
-        return {name: str(value) for name, value in (direct | torchrun).items()}
+        if not rendezvous or "master" in gang.cluster:
+            variables |= _fixed_ranks(gang, member)
+        if rendezvous:
+            variables |= _elastic_ranks(gang, member, rendezvous)
+        return variables | ({"PYTHONUNBUFFERED": 1} if spec.kubeflow else _local_ranks(gang, member))
+
+    def defaults(self, gang: Gang, member: Member) -> Variables:
+        if not _options(gang.spec).rendezvous:
+            return {}
+        # Its host name may mean nothing to its peers, and a shared store hangs a node that joins.
+        return {"PET_LOCAL_ADDR": gang.host(member), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
 
     def hides_restart_code(self, log_tail: str, restart_code: int) -> bool:
         root_cause = log_tail.rpartition("Root Cause (first observed failure)")
         return bool(root_cause[1] and re.search(rf"exitcode\s*: {restart_code} ", root_cause[2]))
+
+    def problems(self, spec: JobSpec) -> Iterator[tuple[str, str]]:
+        if spec.kind == "PyTorchJob":
+            yield from role_problems(spec, "a PyTorchJob", known=("master", "worker"), single=("master",))
+
+
+def _options(spec: JobSpec) -> PyTorchOptions:
+    return spec.pytorch or PyTorchOptions()
+
+
+def _processes(spec: JobSpec, member: Member) -> int | str:
+    asked, cpu = _options(spec).processes, spec.roles[member.role].resources.cpu
+    if asked is None:
+        return len(member.devices) or 1
+    if cpu and (asked == "cpu" or (asked == "auto" and not member.devices)):
+        return max(cpu // 1000, 1)  # torchrun would count the whole host's
+    return asked
+
+
+def _fixed_ranks(gang: Gang, member: Member) -> dict[str, object]:
+    host, port = split_endpoint(gang.leader)
+    processes = _options(gang.spec).processes
+    each = processes if gang.spec.kind == "PyTorchJob" and isinstance(processes, int) else 1
+    return {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "WORLD_SIZE": gang.size * each,
+        "RANK": member.rank,
+        "PET_MASTER_ADDR": host,
+        "PET_MASTER_PORT": port,
+        "PET_NODE_RANK": member.rank,
+    }
+
+
+def _local_ranks(gang: Gang, member: Member) -> dict[str, object]:
+    """A replica sees only its own devices, so it is the sole process of its "node"."""
+    return {
+        "LOCAL_RANK": 0,
+        "LOCAL_WORLD_SIZE": 1,
+        "GROUP_RANK": member.rank,
+        "GROUP_WORLD_SIZE": gang.size,
+        "NODE_RANK": member.rank,
+    }
+
+
+def _elastic_ranks(gang: Gang, member: Member, rendezvous: Rendezvous) -> dict[str, object]:
+    sizes = [role.replicas for role in gang.spec.active_roles.values()]
+    own_endpoint = gang.cluster.get("worker", [gang.leader])[0]
+    conf = dict(rendezvous.conf or {})
+    hosts_it = not rendezvous.endpoint and gang.cluster[member.role][member.index] == own_endpoint
+    if hosts_it and rendezvous.backend == "c10d":
+        # torchrun would guess from its host name, which often resolves to some other address.
+        conf.setdefault("is_host", "1")
+    # A store outside the job remembers earlier attempts, and serves other jobs.
+    fresh_id = f"muster-{gang.job}-{gang.attempt}" if rendezvous.endpoint else None
+    variables = {
+        "PET_NNODES": f"{sum(size.min for size in sizes)}:{sum(size.max for size in sizes)}",
+        "PET_RDZV_BACKEND": rendezvous.backend,
+        "PET_RDZV_ENDPOINT": rendezvous.endpoint or own_endpoint,
+        "PET_RDZV_ID": rendezvous.id or fresh_id,
+        "PET_RDZV_CONF": ",".join(f"{key}={value}" for key, value in conf.items()) or None,
+        "PET_MAX_RESTARTS": rendezvous.max_restarts,
+        "PET_STANDALONE": 1 if rendezvous.standalone else None,
+    }
+    return {name: value for name, value in variables.items() if value is not None}

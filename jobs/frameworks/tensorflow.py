@@ -1,7 +1,6 @@
-import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from jobs.frameworks.base import Framework
+from jobs.frameworks.base import Framework, Variables, compact_json, role_problems
 from jobs.gang import Gang, Member
 from jobs.spec.schema import JobSpec
 
@@ -11,46 +10,44 @@ ROLES = (*TRAINERS, "ps", "evaluator")
 
 
 class TensorFlow(Framework):
-    def environment(self, gang: Gang, member: Member) -> dict[str, str]:
+    def environment(self, gang: Gang, member: Member) -> Variables:
+        spec = gang.spec
+        if spec.kubeflow and sum(role.replicas.max for role in spec.roles.values()) == 1:
+            return {}  # a TFJob's script takes the absence of TF_CONFIG to mean that it is alone
+        task = {"type": member.role, "index": member.index}
+        if _form(spec) == "sparse":
+            return {"TF_CONFIG": compact_json({"cluster": _sparse_cluster(gang, member), "task": task})}
         cluster: dict[str, object] = dict(sorted(gang.cluster.items()))
-        if self.resizes_in_place(gang.spec) and member.role != "ps":
-            # Sparse, so that it never waits for a worker that has left.
-            own = {member.index: gang.cluster["worker"][member.index]} if member.role == "worker" else {}
-            cluster["worker"] = own
-        config = {
-            "cluster": cluster,
-            "task": {"type": member.role, "index": member.index},
-            "environment": "cloud",
-        }
-        return {"TF_CONFIG": json.dumps(config, separators=(",", ":"))}
+        if _form(spec) == "padded" and "worker" in cluster:
+            cluster["worker"] = _padded_workers(gang)
+        elif self.resizes_in_place(spec) and member.role != "ps":
+            cluster["worker"] = _own_worker(gang, member)
+        return {"TF_CONFIG": compact_json({"cluster": cluster, "task": task, "environment": "cloud"})}
 
-    def decides(self, spec: JobSpec, role: str, index: int) -> bool:
+    def training_roles(self, spec: JobSpec) -> Collection[str]:
         # Parameter servers never exit, nor do workers that a coordinator drives.
-        return role in (LEADERS if _has_coordinator(spec) else TRAINERS)
+        return LEADERS if _has_coordinator(spec) else TRAINERS
+
+    def serves(self, spec: JobSpec, role: str) -> bool:
+        return role != "evaluator" and super().serves(spec, role)
 
     def trainers(self, gang: Gang) -> int:
-        if "ps" in gang.cluster or _has_coordinator(gang.spec):
-            return 1
-        return sum(len(gang.cluster.get(role, ())) for role in TRAINERS)
+        return 1 if "ps" in gang.cluster or _has_coordinator(gang.spec) else gang.count(*TRAINERS)
 
     def resizes_in_place(self, spec: JobSpec) -> bool:
-        if spec.elastic_role != "worker" or "ps" not in spec.active_roles:
+        if spec.elastic_role != "worker" or not ("ps" in spec.active_roles or _form(spec) == "sparse"):
             return False
         # A coordinator learns of its workers only as it starts, and so must save and start again.
-        return spec.roles["worker"].command is not None and not (spec.checkpoints and _has_coordinator(spec))
+        return spec.roles["worker"].has_program and not (spec.checkpoints and _has_coordinator(spec))
 
-    def default_command(self, spec: JobSpec, role: str) -> list[str] | None:
+    def default_command(self, spec: JobSpec, role: str) -> list[str]:
         if role == "ps" or (role == "worker" and _has_coordinator(spec)):
             return ["python3", "-m", "muster_runtime.tensorflow"]
-        return None
+        return []
 
     def problems(self, spec: JobSpec) -> Iterator[tuple[str, str]]:
         roles = spec.active_roles
-        for name, role in roles.items():
-            if name not in ROLES:
-                yield f"roles.{name}", f"TensorFlow has no such role; use one of {', '.join(ROLES)}"
-            elif name not in ("worker", "ps") and role.replicas.max > 1:
-                yield f"roles.{name}.replicas", f"TensorFlow allows one {name}; make it 1"
+        yield from role_problems(spec, "TensorFlow", known=ROLES, single=(*LEADERS, "evaluator"))
         if all(name in roles for name in LEADERS):
             yield "roles.master", "a job has a chief or a master, not both; drop one"
         if not any(name in roles for name in TRAINERS):
@@ -59,5 +56,31 @@ class TensorFlow(Framework):
 
 def _has_coordinator(spec: JobSpec) -> bool:
     roles = spec.active_roles
-    idle_workers = "worker" in roles and roles["worker"].command is None
+    idle_workers = "worker" in roles and not roles["worker"].has_program
     return any(name in roles for name in LEADERS) and ("ps" in roles or idle_workers)
+
+
+def _form(spec: JobSpec) -> str | None:
+    return spec.tensorflow.cluster if spec.tensorflow else None
+
+
+def _own_worker(gang: Gang, member: Member) -> dict[int, str]:
+    """Naming no other worker, it never waits for one that has left."""
+    return {member.index: gang.cluster["worker"][member.index]} if member.role == "worker" else {}
+
+
+def _sparse_cluster(gang: Gang, member: Member) -> dict[str, object]:
+    """As under `enableDynamicWorker`, but a chief and every ps can find themselves in it."""
+    cluster: dict[str, object] = {"worker": _own_worker(gang, member)}
+    if member.role == "worker":
+        return cluster | {"ps": gang.cluster.get("ps")}
+    if member.role == "evaluator":
+        return cluster | {"ps": []}
+    return cluster | {"ps": gang.cluster.get("ps", []), member.role: gang.cluster[member.role]}
+
+
+def _padded_workers(gang: Gang) -> list[str]:
+    """As under DRAGON: a place for every worker that the job may have, present or not."""
+    present = dict(enumerate(gang.cluster["worker"]))
+    places = range(gang.spec.roles["worker"].replicas.max)
+    return [present.get(index) or f"absent-worker-{index}.invalid:2222" for index in places]

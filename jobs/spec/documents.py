@@ -5,88 +5,187 @@ decides which of them are numbers.
 """
 
 import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from jobs.spec.errors import WHOLE_SPEC, SpecError
+from muster.jobfile import MAX_BYTES
 
-MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 MAX_EXPANDED_TEXT = 4 * MAX_BYTES
+UNFILLED = "a template placeholder was left unfilled"
+
+_TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
+_TOO_MUCH = f"it expands to more than {MAX_VALUES:,} values or {MAX_EXPANDED_TEXT >> 20} MiB"
+_NULLS = ("", "~", "null", "Null", "NULL")
+_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+class Scalar(str):
+    """Text that knows where in its file it stood."""
+
+    line: int
+
+
+def decode(source: bytes) -> str:
+    if len(source) > MAX_BYTES:
+        raise _refusal(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        return source.decode(json.detect_encoding(source))
+    except UnicodeDecodeError:
+        raise _refusal("it is not text in UTF-8 or UTF-16; save it as UTF-8") from None
 
 
 def read_documents(source: bytes) -> list[Any]:
     """The documents in `source` that are not empty."""
-    if len(source) > MAX_BYTES:
-        raise _refusal(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    text = decode(source)
     try:
-        try:
-            return [json.loads(source, parse_int=str, parse_float=str, object_pairs_hook=_json_object)]
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            builder = _Builder()
-            documents = [builder.build(node) for node in yaml.compose_all(source, yaml.SafeLoader)]
-            return [document for document in documents if document is not None]
-    except RecursionError:
-        raise _refusal(f"it is nested deeper than {MAX_DEPTH} levels") from None
-    except yaml.MarkedYAMLError as error:
-        problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
-        context = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise _refusal(f"{problem}{context}", error.problem_mark) from None
-    except yaml.YAMLError:
-        raise _refusal("it is not text in UTF-8 or UTF-16; save it as UTF-8") from None
+        return [_read_json(text)]
+    except json.JSONDecodeError:
+        return _read_yaml(text)
+
+
+def walk(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every value with its path, parents first."""
+    yield path, value
+    if isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(child, (*path, str(key)))
 
 
 def _refusal(problem: str, mark: Any = None) -> SpecError:
     return SpecError({WHOLE_SPEC: f"line {mark.line + 1}: {problem}" if mark else problem})
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in result:
-            raise _refusal(f"{key!r} is given twice; keep one")
-        result[key] = value
-    return result
+def _given_twice(key: str) -> str:
+    return f"{key[:80]!r} is given twice; keep one"
+
+
+def _read_json(text: str) -> Any:
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                _read_yaml(text.replace("\t", " "))  # refuses it too, and knows the line
+                raise _refusal(_given_twice(key))
+            result[key] = value
+        return result
+
+    try:
+        document = json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=mapping)
+    except RecursionError:
+        raise _refusal(_TOO_DEEP) from None
+    for count, (path, _) in enumerate(walk(document), start=1):
+        if len(path) > MAX_DEPTH or count > MAX_VALUES:
+            raise _refusal(_TOO_MUCH if count > MAX_VALUES else _TOO_DEEP)
+    return document
+
+
+def _read_yaml(text: str) -> list[Any]:
+    try:
+        return [document for document in _Builder(text).documents() if document is not None]
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text.splitlines()) from None
+    except yaml.YAMLError:
+        raise _refusal("it holds control characters; save it as plain text in UTF-8") from None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> SpecError:
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and has a limit of its own
+        return _refusal(_TOO_DEEP, error.problem_mark)
+    for mark in filter(None, (error.problem_mark, error.context_mark)):
+        line = "".join(lines[mark.line : mark.line + 1])
+        if re.match(r"[ -]*\t", line):
+            return _refusal("indent with spaces, not tabs", mark)
+        if re.search(r"\{\{|\{%|\$\{", line):
+            return _refusal(f"{UNFILLED}, or its value needs quotes", mark)
+    context = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
+    return _refusal(f"{error.problem}{context}", error.problem_mark)
+
+
+@dataclass(frozen=True)
+class _Anchored:
+    value: Any
+    values: int
+    text: int
+    height: int
 
 
 class _Builder:
-    """Expands aliases and merge keys within a budget, since a small file can alias its way to gigabytes."""
+    """Works from the parser's events, so that a file is refused as soon as it passes a limit.
 
-    def __init__(self) -> None:
-        self.values = 0
-        self.text = 0
+    An alias is charged for all that it stands for, since a small file can alias its way to gigabytes.
+    """
 
-    def build(self, node: yaml.Node, depth: int = 0) -> Any:
-        self.values += 1
+    def __init__(self, text: str) -> None:
+        self.events: Iterator[Any] = yaml.parse(text, _PARSER)
+        self.anchors: dict[str, _Anchored] = {}
+        self.values = self.text = self.deepest = 0
+
+    def documents(self) -> Iterator[Any]:
+        for event in self.events:
+            if isinstance(event, yaml.NodeEvent):
+                yield self._build(event, 0)
+
+    def _build(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if (anchored := self.anchors.get(event.anchor or "")) is None:
+                raise _refusal(f"*{event.anchor} names no complete anchor above it", event.start_mark)
+            self._charge(event, anchored.values, anchored.text, depth + anchored.height)
+            return anchored.value
+        values, text, deepest, self.deepest = self.values, self.text, self.deepest, 0
+        self._charge(event, 1, len(getattr(event, "value", "")), depth)
+        value = self._value(event, depth)
+        if event.anchor:
+            height = self.deepest - depth
+            self.anchors[event.anchor] = _Anchored(value, self.values - values, self.text - text, height)
+        self.deepest = max(self.deepest, deepest)
+        return value
+
+    def _charge(self, event: Any, values: int, text: int, depth: int) -> None:
+        self.values += values
+        self.text += text
+        self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise _refusal(f"it is nested deeper than {MAX_DEPTH} levels", node.start_mark)
+            raise _refusal(_TOO_DEEP, event.start_mark)
         if self.values > MAX_VALUES or self.text > MAX_EXPANDED_TEXT:
-            limit = f"{MAX_VALUES:,} values or {MAX_EXPANDED_TEXT >> 20} MiB"
-            raise _refusal(f"it expands to more than {limit}", node.start_mark)
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, depth)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, depth + 1) for item in node.value]
-        self.text += len(node.value)
-        return None if node.tag.endswith(":null") else node.value
+            raise _refusal(_TOO_MUCH, event.start_mark)
 
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.MappingStartEvent):
+            return self._mapping(depth + 1)
+        if isinstance(event, yaml.SequenceStartEvent):
+            return [self._build(item, depth + 1) for item in self._children()]
+        if event.value in _NULLS and not (event.style or (event.tag or "").endswith(":str")):
+            return None
+        scalar = Scalar(event.value)
+        scalar.line = event.start_mark.line + 1
+        return scalar
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        for key, child in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise _refusal("a template placeholder was left unfilled", key.start_mark)
-            self.text += len(key.value)
-            value = self.build(child, depth + 1)
-            if key.tag.endswith(":merge"):
+        for key in self._children():
+            if not isinstance(key, yaml.ScalarEvent):  # `{{ name }}` is a mapping whose key is a mapping
+                raise _refusal(UNFILLED, key.start_mark)
+            self._charge(key, 0, len(key.value), depth)
+            value = self._build(next(self.events), depth)
+            if key.value == "<<" and not key.style:
                 for source in value if isinstance(value, list) else [value]:
                     if not isinstance(source, dict):
                         raise _refusal("<< can only merge mappings", key.start_mark)
-                    merged = source | merged
+                    merged |= {name: item for name, item in source.items() if name not in merged}
             elif key.value in own:
-                raise _refusal(f"{key.value!r} is given twice; keep one", key.start_mark)
+                raise _refusal(_given_twice(key.value), key.start_mark)
             else:
                 own[key.value] = value
         return merged | own

@@ -10,15 +10,37 @@ from pydantic_core import ErrorDetails
 from jobs.frameworks import FRAMEWORKS
 from jobs.spec.documents import read_documents
 from jobs.spec.errors import WHOLE_SPEC, SpecError
-from jobs.spec.schema import MAX_REPLICAS, JobSpec, Replicas, Resources, RoleSpec, Section, Termination
+from jobs.spec.options import MpiOptions, MXNetOptions, PyTorchOptions, Rendezvous, TensorFlowOptions
+from jobs.spec.placeholders import refuse_placeholders
+from jobs.spec.schema import (
+    MAX_REPLICAS,
+    JobSpec,
+    Origin,
+    Replicas,
+    Resources,
+    RoleSpec,
+    Success,
+    Termination,
+)
+from jobs.spec.section import Section
 
 MAX_PROBLEMS = 20
+_OPTIONS: dict[str, type[Section]] = {
+    "pytorch": PyTorchOptions,
+    "tensorflow": TensorFlowOptions,
+    "mxnet": MXNetOptions,
+    "mpi": MpiOptions,
+}
 _SECTIONS: dict[str, type[Section]] = {
     "": JobSpec,
     "termination": Termination,
     "roles.NAME": RoleSpec,
     "roles.NAME.replicas": Replicas,
     "roles.NAME.resources": Resources,
+    "success": Success,
+    "kubeflow": Origin,
+    **_OPTIONS,
+    "pytorch.rendezvous": Rendezvous,
 }
 _WORDING = {
     "missing": "is missing; add it",
@@ -37,11 +59,13 @@ _WORDING = {
 
 
 def read_spec(source: bytes, overrides: Mapping[str, Any] | None = None) -> JobSpec:
+    """One native spec. `jobs.manifests.read_jobs` reads any job file, Kubeflow's included."""
     documents = read_documents(source)
     if len(documents) != 1:
         problem = f"it holds {len(documents)} documents; submit one at a time" if documents else "it is empty"
         raise SpecError({WHOLE_SPEC: problem})
     (data,) = documents
+    refuse_placeholders(data)
     return parse_spec({**data, **overrides} if overrides and isinstance(data, dict) else data)
 
 
@@ -57,12 +81,13 @@ def parse_spec(data: Any) -> JobSpec:
 
 def _explain(error: ErrorDetails) -> tuple[str, str]:
     path = [str(part)[:80] for part in error["loc"] if not str(part).startswith("[")]
-    if error["type"] == "extra_forbidden":
-        problem = _unknown_field(path or ["["])
-    else:
-        wording = _WORDING.get(error["type"])
-        problem = wording.format(**error.get("ctx", {})) if wording else error["msg"]
+    problem = _unknown_field(path or ["["]) if error["type"] == "extra_forbidden" else in_words(error)
     return ".".join(path) or WHOLE_SPEC, problem
+
+
+def in_words(error: ErrorDetails) -> str:
+    wording = _WORDING.get(error["type"])
+    return wording.format(**error.get("ctx", {})) if wording else error["msg"]
 
 
 def _unknown_field(path: Sequence[str]) -> str:
@@ -87,6 +112,9 @@ def _conflicts(spec: JobSpec) -> Iterator[tuple[str, str]]:
         return
     if spec.code and spec.workdir:
         yield "workdir", "a job runs either in its uploaded code or in a workdir; drop one"
+    for section in _OPTIONS.keys() - {spec.framework}:
+        if getattr(spec, section):
+            yield section, f"applies only with `framework: {section}`; set that, or drop it"
     roles = spec.active_roles
     if not roles:
         yield "roles", "no role has a replica; give one at least 1"
@@ -99,7 +127,13 @@ def _conflicts(spec: JobSpec) -> Iterator[tuple[str, str]]:
     if elastic and not spec.checkpoints and not framework.resizes_in_place(spec):
         problem = "a range needs `checkpoints: true`, because the job must save before it is resized"
         yield f"roles.{elastic[0]}.replicas", problem
+    if spec.success and spec.success.role not in roles:
+        yield "success.role", f"the job has no {spec.success.role}; use one of {', '.join(roles)}"
     for name, role in roles.items():
-        if role.command is None and framework.default_command(spec, name) is None:
-            yield f"roles.{name}.command", "is missing; give a list such as [python, train.py], or a string"
+        if not (spec.in_container(name) or framework.command(spec, name)):
+            advice = "give a list such as [python, train.py], or a string"
+            because = ", and on a host the image's entrypoint is not there to run" if role.image else ""
+            yield f"roles.{name}.command", f"is missing{because}; {advice}"
+        if role.args and isinstance(role.command, str):
+            yield f"roles.{name}.args", "cannot follow a command that is a string; put them in it"
     yield from framework.problems(spec)

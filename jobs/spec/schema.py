@@ -1,11 +1,9 @@
 """The fields of a job spec."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     SerializerFunctionWrapHandler,
@@ -15,7 +13,23 @@ from pydantic import (
     model_validator,
 )
 
-from jobs.spec.values import Cpu, Duration, Gpu, Memory, Signal, Text, Timeout, Whole, matching
+from jobs.spec.options import MpiOptions, MXNetOptions, PyTorchOptions, TensorFlowOptions
+from jobs.spec.pod_template import PodTemplate
+from jobs.spec.section import Section
+from jobs.spec.values import (
+    Cpu,
+    Duration,
+    Gpu,
+    Label,
+    Memory,
+    Signal,
+    Text,
+    Timeout,
+    Whole,
+    matching,
+    number_or,
+    one_of,
+)
 
 MAX_ROLES = 32
 MAX_REPLICAS = 10_000
@@ -24,7 +38,12 @@ Size = Annotated[Whole, Field(ge=0, le=MAX_REPLICAS)]
 RoleName = Annotated[
     Text, matching(r"[a-z][a-z0-9_-]{0,31}", "up to 32 letters, digits, - and _, starting with a letter")
 ]
-Label = Annotated[Text, matching(r".{0,255}", "at most 255 characters on one line")]
+Name = Annotated[Text, matching(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "1 to 200 printable characters")]
+Directory = Annotated[Text, matching(r"/.{0,4000}", "an absolute path")]
+Image = Annotated[Text, matching(r"\S{1,1000}", "a name such as pytorch/pytorch:2.5.0")]
+Priority = Annotated[Whole, Field(ge=-(10**9), le=10**9)]
+Restart = Annotated[Literal["on_failure", "exit_code", "never"], one_of("on_failure", "exit_code", "never")]
+CleanUp = Annotated[Literal["none", "running", "all"], one_of("none", "running", "all")]
 Speeds = dict[Annotated[Size, Field(ge=1)], Annotated[float, Field(ge=1e-9, le=1e12)]]
 VariableName = Annotated[Text, matching(r"[A-Za-z_][A-Za-z0-9_.-]*", "letters, digits and _")]
 # Error paths leave out whatever is in brackets, as they do pydantic's own "[key]".
@@ -33,19 +52,6 @@ Command = Annotated[
     | Annotated[Text, matching(r"(?s).*\S.*", "a command that is not empty"), Tag("[text]")],
     Discriminator(lambda value: "[list]" if isinstance(value, list) else "[text]"),
 ]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _blank_means_absent(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {
-            key: value for key, value in given.items() if value is not None or key not in cls.model_fields
-        }
 
 
 class Replicas(Section):
@@ -101,6 +107,10 @@ def _fixed_or_range(given: Any) -> Any:
     return {"min": given, "max": given}
 
 
+def _lower_case(given: Any) -> Any:
+    return given.lower() if isinstance(given, str) else given
+
+
 def _one_or_many(given: Any) -> Any:
     return given if isinstance(given, list) else [given]
 
@@ -127,11 +137,40 @@ class RoleSpec(Section):
     replicas: Annotated[Replicas, BeforeValidator(_fixed_or_range, json_schema_input_type=int | Replicas)] = (
         Replicas(min=1, max=1, count=1)
     )
+    image: Image | None = None
     command: Command | None = None
+    args: list[Text] | None = None
+    workdir: Directory | None = None
     env: dict[VariableName, Text] = {}
     resources: Resources = Resources()
     node_labels: Annotated[dict[Label, Label], Field(max_length=100)] | None = None
     tolerations: Annotated[list[Label], Field(max_length=100)] | None = None
+    restart: Restart = "on_failure"
+    pod_template: PodTemplate | None = None
+
+    @property
+    def has_program(self) -> bool:
+        """Whether it runs something of its own, if only its image's entrypoint."""
+        return bool(self.command or self.args or self.image)
+
+    def may_retry(self, exit_code: int) -> bool:
+        """Under `exit_code`, only a death by signal is worth another try."""
+        return self.restart == "on_failure" or (self.restart == "exit_code" and exit_code >= 128)
+
+
+class Success(Section):
+    """Which replicas must exit 0 for the job to succeed."""
+
+    role: Annotated[RoleName, BeforeValidator(_lower_case)]
+    replicas: Annotated[Literal["all", "first", "any"], one_of("all", "first", "any")] = "all"
+
+
+class Origin(Section):
+    """The Kubeflow resource that a spec was converted from. Its replicas get that operator's variables."""
+
+    kind: Label
+    api_version: Label | None = None
+    namespace: Label | None = None
 
 
 class Termination(Section):
@@ -141,14 +180,19 @@ class Termination(Section):
 
 
 class JobSpec(Section):
-    name: Annotated[Text, matching(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "1 to 200 printable characters")] = "job"
-    framework: Annotated[Text, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)] = "generic"
+    name: Name = "job"
+    framework: Annotated[Text, BeforeValidator(_lower_case)] = "generic"
     queue: Text = "default"
-    priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
+    priority: Priority = 0
     checkpoints: bool = False
-    retries: Annotated[Whole, Field(ge=0, le=10**6)] = 0
+    retries: Annotated[int | Literal["unlimited"], number_or("unlimited")] = 0
+    success: Success | None = None
     time_limit: Timeout | None = None
+    deadline: Timeout | None = None
+    keep_for: Duration | None = None
+    clean_up: CleanUp = "none"
     suspend: bool = False
+    on_host: bool = False
     wait_for_nodes: bool = False
     termination: Termination = Termination()
     speed: Annotated[Speeds, Field(min_length=1, max_length=1000)] | None = None
@@ -157,7 +201,12 @@ class JobSpec(Section):
     hang_timeout: Timeout | None = None
     silence_timeout: Timeout | None = None
     code: Annotated[Text, matching(r"[0-9a-f]{64}", "the digest that an upload returned")] | None = None
-    workdir: Annotated[Text, matching(r"/.{0,4000}", "an absolute path")] | None = None
+    workdir: Directory | None = None
+    pytorch: PyTorchOptions | None = None
+    tensorflow: TensorFlowOptions | None = None
+    mxnet: MXNetOptions | None = None
+    mpi: MpiOptions | None = None
+    kubeflow: Origin | None = None
     roles: Annotated[dict[RoleName, RoleSpec], Field(min_length=1, max_length=MAX_ROLES)]
 
     @field_validator("roles", mode="before")
@@ -183,6 +232,13 @@ class JobSpec(Section):
     def elastic_role(self) -> str | None:
         return next((name for name, role in self.roles.items() if role.replicas.elastic), None)
 
-    def as_json(self) -> dict[str, Any]:
-        """The canonical form, which reads back as the same spec."""
-        return self.model_dump(mode="json", exclude_none=True)
+    @property
+    def kind(self) -> str | None:
+        return self.kubeflow.kind if self.kubeflow else None
+
+    def in_container(self, role: str) -> bool:
+        return self.roles[role].image is not None and not self.on_host
+
+    def as_json(self, *, brief: bool = False) -> dict[str, Any]:
+        """The canonical form, which reads back as the same spec. `brief` leaves out the defaults."""
+        return self.model_dump(mode="json", exclude_none=True, exclude_defaults=brief)

@@ -5,16 +5,17 @@ import signal
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
 from muster import units
 
 # Linux refuses to start a process with a longer argument or variable.
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
+MAX_COUNT = 10**6
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if value is None:
@@ -30,7 +31,7 @@ def _text(value: Any) -> str:
 
 
 def _whole_number(value: Any) -> int:
-    text = _text(value).strip()
+    text = as_text(value).strip()
     if not (match := re.fullmatch(r"([+-]?[0-9]{1,18})(\.0*)?", text)):
         raise ValueError(f"{text[:40]!r} is not a whole number")
     return int(match[1])
@@ -58,7 +59,7 @@ def _timeout(text: str) -> float:
 
 
 def _read(parse: Callable[[str], Any]) -> BeforeValidator:
-    return BeforeValidator(lambda value: parse(_text(value)))
+    return BeforeValidator(lambda value: parse(as_text(value)))
 
 
 def matching(pattern: str, rule: str) -> AfterValidator:
@@ -70,12 +71,40 @@ def matching(pattern: str, rule: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def one_of(*words: str) -> BeforeValidator:
+    """In any case, and with or without its underscores: `OnFailure` is `on_failure`."""
+
+    def bare(text: str) -> str:
+        return re.sub("[-_ ]", "", text).lower()
+
+    def choose(text: str) -> str:
+        for word in words:
+            if bare(word) == bare(text):
+                return word
+        raise ValueError(f"{text[:40]!r} is not known; use one of {', '.join(filter(None, words))}")
+
+    return _read(choose)
+
+
+def number_or(*words: str, least: int = 0) -> BeforeValidator:
+    def choose(text: str) -> int | str:
+        if (word := text.strip().lower()) in words:
+            return word
+        if not re.fullmatch(r"\+?[0-9]{1,7}(\.0*)?", word) or not least <= float(word) <= MAX_COUNT:
+            raise ValueError(f"must be a number from {least} to {MAX_COUNT:,}, or {' or '.join(words)}")
+        return _whole_number(word)
+
+    return _read(choose)
+
+
 def _typed_as(*examples: str | float) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}], "examples": list(examples)})
 
 
-Text = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(as_text)]
 Whole = Annotated[int, BeforeValidator(_whole_number)]
+Count = Annotated[Whole, Field(ge=0, le=MAX_COUNT)]
+Label = Annotated[Text, matching(r".{0,255}", "at most 255 characters on one line")]
 Signal = Annotated[Text, AfterValidator(_signal)]
 Cpu = Annotated[int, _read(units.parse_milli), PlainSerializer(units.format_milli), _typed_as(2, "500m")]
 Gpu = Annotated[int, _read(_gpu), PlainSerializer(units.format_milli), _typed_as(1, 0.5)]

@@ -1,0 +1,52 @@
+import json
+import shlex
+from collections.abc import Iterator
+
+from jobs.management.offline import JobFileCommand
+from jobs.manifests import Submission
+from jobs.rehearsal import render
+from jobs.spec.errors import SpecError
+from muster.terminal import one_line
+from muster.units import about_memory, counted
+
+# Every replica is told of every other, so the output grows with the square of this.
+MAX_RENDERED = 2048
+
+
+class Command(JobFileCommand):
+    help = "Show what each replica of a job would be started with. Needs no server."
+
+    def as_json(self, jobs: list[Submission]) -> str:
+        rendered = [
+            {"spec": job.spec.as_json(), "replicas": render(job.spec), "warnings": job.warnings}
+            for job in _few_enough(jobs)
+        ]
+        return json.dumps(rendered, indent=2)
+
+    def as_text(self, jobs: list[Submission]) -> str:
+        return "\n".join(line for job in _few_enough(jobs) for line in _lines(job))
+
+
+def _few_enough(jobs: list[Submission]) -> list[Submission]:
+    total = sum(role.replicas.count for job in jobs for role in job.spec.roles.values())
+    if total > MAX_RENDERED:
+        raise SpecError({"roles": f"{total:,} replicas is above the limit of {MAX_RENDERED:,} for rendering"})
+    return jobs
+
+
+def _lines(job: Submission) -> Iterator[str]:
+    replicas = render(job.spec)
+    yield f"{job.spec.name}: {job.spec.framework}, {counted(len(replicas), 'replica')}"
+    for replica in replicas:
+        gpu, cpu, memory = (replica["resources"][name] for name in ("gpu", "cpu", "memory"))
+        needs = f"{counted(gpu, 'GPU')}, {counted(cpu, 'CPU')}, {about_memory(memory)}"
+        yield f"\n{replica['role']}-{replica['index']}: {needs}"
+        details = [
+            *([f"image: {replica['image']}"] if replica["image"] else []),
+            f"command: {shlex.join(replica['command']) or 'the entrypoint of its image'}",
+            *(f"{name}={value}" for name, value in replica["env"].items()),
+        ]
+        for path, text in replica["files"].items():
+            details += [f"{path}:", *(f"  {line}" for line in text.splitlines())]
+        yield from (f"  {one_line(detail)}" for detail in details)
+    yield ""

@@ -1,0 +1,38 @@
+"""What the commands that only read a job file share."""
+
+import sys
+from argparse import ArgumentParser
+from typing import Any
+
+from django.core.management.base import BaseCommand
+
+from jobs.manifests import Submission, read_jobs
+from jobs.spec.errors import SpecError
+from muster.errors import RefusedError
+from muster.jobfile import read_job_file
+from muster.terminal import one_line
+
+
+class JobFileCommand(BaseCommand):
+    requires_system_checks = []
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("file", help="a Muster spec or a Kubeflow manifest; - for stdin")
+        parser.add_argument("--on-host", action="store_true", help="as a process, without its image")
+        parser.add_argument("--json", action="store_true", help="print a list, with an item for each job")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            jobs = read_jobs(read_job_file(options["file"]), {"on_host": True} if options["on_host"] else {})
+            output = self.as_json(jobs) if options["json"] else self.as_text(jobs)
+        except SpecError as error:
+            raise RefusedError(str(error)) from None
+        self.stdout.write(output)
+        for warning in dict.fromkeys(warning for job in jobs for warning in job.warnings):
+            print(f"warning: {one_line(warning)}", file=sys.stderr)
+
+    def as_json(self, jobs: list[Submission]) -> str:
+        raise NotImplementedError
+
+    def as_text(self, jobs: list[Submission]) -> str:
+        raise NotImplementedError
