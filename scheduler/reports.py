@@ -74,7 +74,7 @@ def receive_logs(agent: Agent | None, batch: LogBatch) -> LogReceipt:
 
 def known_stores(pool: str) -> Stores:
     """So that a host can find, without being told, the store that its pool already shares."""
-    pairs = Node.objects.known().filter(pool=pool).order_by("pk").values_list("store", "store_path")
+    pairs = Agent.objects.filter(pool=pool).order_by("pk").values_list("store", "store_path")
     return Stores(stores=[Store(id=store, path=path) for store, path in dict.fromkeys(pairs)])
 
 
@@ -84,6 +84,8 @@ def _hear(agent: Agent, report: Report, actor: Actor) -> None:
         sync_inventory(agent, report.inventory, actor=actor)
     agent.heard_at, agent.run, agent.sequence = timezone.now(), report.run, report.sequence
     agent.version, agent.inventory_digest = report.version, digest
+    agent.pool, store = report.inventory.pool, report.inventory.store
+    agent.store, agent.store_path = store.id, store.path
     agent.save()
     if report.readings:
         note_readings(agent, report.readings)

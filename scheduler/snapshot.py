@@ -26,7 +26,7 @@ from scheduler.core import (
     SpeedCurve,
     never_fits,
 )
-from scheduler.models import Blame, Device, DeviceShare, Node, Placement
+from scheduler.models import Blame, Device, DeviceShare, Node, NodeState, Placement
 
 # Beyond its grace, how long a replica may take to go before the scheduler stops counting on its room.
 OVERDUE_SECONDS = 30.0
@@ -73,12 +73,17 @@ def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
 
 
 def why_it_never_fits(job: Job, roles: Sequence[Role]) -> str | None:
-    return never_fits(job_view(job, roles), node_views(with_disabled=True))
+    return never_fits(job_view(job, roles), node_views(with_withheld=True))
 
 
-def node_views(*, with_disabled: bool = False) -> tuple[NodeView, ...]:
+def node_views(*, with_withheld: bool = False) -> tuple[NodeView, ...]:
     devices = defaultdict(list)
-    usable = Device.objects.filter(Q(present=True), Q() if with_disabled else Q(disabled=False))
+    usable = Device.objects.filter(present=True)
+    if not with_withheld:
+        # After an agent's nodes are renamed, a job may still be using the same GPU under its old node.
+        elsewhere = DeviceShare.objects.filter(held=True).exclude(device__node__state=NodeState.READY)
+        in_use = Q(uuid__in=elsewhere.values("device__uuid"), node__state=NodeState.READY)
+        usable = usable.exclude(Q(disabled=True) | in_use)
     for node_id, device_id, model, memory in usable.values_list("node", "pk", "model", "memory"):
         devices[node_id].append(DeviceView(device_id, model, memory))
     return tuple(

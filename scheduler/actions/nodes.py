@@ -11,6 +11,7 @@ from jobs.audit import Actor, record
 from jobs.models import Replica
 from jobs.states import LIVE_REPLICA_STATES, AttemptState, Conflict
 from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.placing import release_room
 from scheduler.actions.replicas import abandon
 from scheduler.actions.stopping import interrupt
 from scheduler.actions.workers import dismiss_workers, is_expendable
@@ -56,6 +57,8 @@ def remove(node: Node, *, actor: Actor) -> None:
             actor=actor,
         ):
             raise Conflict(f"{node} is {node.state}; only a lost node can be removed.")
+        stale = Replica.objects.filter(placement__node=node, placement__held=True)
+        release_room(list(stale.exclude(state__in=LIVE_REPLICA_STATES)))
 
 
 def set_device_disabled(device: Device, disabled: bool, *, actor: Actor) -> None:

@@ -16,6 +16,9 @@ class Agent(models.Model):
     heard_at = models.DateTimeField(default=timezone.now, db_index=True)
     run = models.CharField(max_length=32, blank=True)
     sequence = models.BigIntegerField(default=0)
+    pool = models.CharField(max_length=128, blank=True)
+    store = models.CharField(max_length=32, blank=True)
+    store_path = models.TextField(blank=True)
     inventory_digest = models.CharField(max_length=64, blank=True)
 
     def __str__(self) -> str:

@@ -7,7 +7,7 @@ import sys
 import httpx
 import pytest
 
-from tests.support.cluster import MUSTER
+from tests.support.cluster import MUSTER, job_spec
 from tests.support.services import held_port
 from tests.support.waiting import wait_until
 
@@ -71,7 +71,7 @@ def test_ctrl_c_cancels_a_run_and_a_dropped_terminal_does_not(cluster, tmp_path,
 def test_submit_prints_the_id_that_the_other_commands_take(cluster, tmp_path):
     spec = tmp_path / "job.yaml"
     spec.write_text(
-        "name: tour\ncheckpoints: true\nroles: {worker: {replicas: {min: 1, max: 2}, command: echo hi; sleep 600}}"
+        json.dumps(job_spec("echo hi; sleep 600", {"min": 1, "max": 2}, name="tour", checkpoints=True))
     )
     assert "can start now" in cluster.cli("submit", "--dry-run", spec).stdout
     job = int(cluster.cli("submit", spec).stdout)

@@ -117,10 +117,8 @@ def test_a_clouds_notice_has_the_job_save_and_move(own_cluster, server_is_up):
             cluster.stop()
         metadata.interrupt_on_aws(120)
         if not server_is_up:
-            statuses = (cluster.home / "agents/spot/replicas").glob("*/status.json")
-            wait_until(
-                lambda status=next(statuses): '"exited"' in status.read_text(), "the job to save unbidden"
-            )
+            (status,) = (cluster.home / "agents/spot/replicas").glob("*/status.json")
+            wait_until(lambda: '"exited"' in status.read_text(), "the job to save unbidden")
             cluster.up("--nodes", 0)
         cluster.await_log(job, "on steady, from step")
     (record,) = cluster.client.preemptions()

@@ -145,10 +145,11 @@ attempt = os.environ["MUSTER_ATTEMPT"]
 print("pid", os.getpid())
 try:
     save = lambda directory: (directory / "author").write_text(attempt)
-    handler = WorkerPreemptionHandler(save=save, restore=print, checkpoint_every=1)
+    handler = WorkerPreemptionHandler(save=save, restore=print, checkpoint_every=1, keep=10**6)
     while True:
-        handler.run(time.sleep, 0.01)
-        print("author", (latest_checkpoint(os.environ["MUSTER_CHECKPOINT_DIR"]).directory / "author").read_text())
+        handler.run(time.sleep, 0.05)
+        newest = latest_checkpoint(os.environ["MUSTER_CHECKPOINT_DIR"])
+        print("author", (newest.directory / "author").read_text())
 except Exception as error:
     print("fenced:", error)
     open(os.environ["MUSTER_OUTPUT_DIR"] + "/fenced", "w")

@@ -159,7 +159,8 @@ import json, sys, tensorflow as tf
 from google.protobuf import json_format
 server = tf.train.ServerDef.FromString(sys.stdin.buffer.read())
 assert server == json_format.Parse(sys.argv[1], tf.train.ServerDef())
-print(json.dumps([server.job_name, server.task_index, server.protocol, tf.train.ClusterSpec(server.cluster).as_dict()]))
+cluster = tf.train.ClusterSpec(server.cluster).as_dict()
+print(json.dumps([server.job_name, server.task_index, server.protocol, cluster]))
 """
     command = [framework_python("tensorflow"), "-c", parse, server_def("application/json")]
     parsed = subprocess.check_output(command, input=server_def("application/x-protobuf"))

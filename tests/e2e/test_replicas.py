@@ -80,7 +80,11 @@ def test_a_gang_that_does_not_fit_starts_no_process_until_room_appears(cluster, 
 
 
 def test_one_ranks_crash_stops_the_gang_is_retried_and_is_the_failure_reported(cluster):
-    script = 'ls $MUSTER_CHECKPOINT_DIR; [ $MUSTER_RANK = 1 ] || exec sleep 600; touch $MUSTER_CHECKPOINT_DIR/kept; echo "bad batch"; exit 7'
+    script = """
+        [ $MUSTER_RANK = 1 ] || exec sleep 600
+        ls $MUSTER_CHECKPOINT_DIR; touch $MUSTER_CHECKPOINT_DIR/kept
+        echo bad batch; exit 7
+    """
     job = cluster.submit(script, replicas=3, gpu=1, retries=1)
     waited = cluster.cli("wait", job)
     assert waited.returncode == 7

@@ -135,6 +135,25 @@ def test_a_disabled_gpu_is_not_handed_out(world):
     assert world.start(gpu=1).state == "queued"
 
 
+def test_what_runs_on_a_gpu_that_is_then_disabled_runs_on(world):
+    job = world.add_nodes("a").start(gpu=2, checkpoints=True)
+    nodes.set_device_disabled(world.agents["a"].node.devices.first(), True, actor=world.actor)
+    urgent = world.start(gpu=2, priority=1)
+    assert (world.outcomes(job), urgent.state) == ([None], "queued")
+
+
+def test_a_gpu_in_use_under_a_nodes_old_name_is_not_handed_out_under_its_new_one(world):
+    job = world.add_nodes("a").start(gpu=1)
+    agent = world.agents["a"]
+    agent.inventory.nodes[0] = agent.inventory.nodes[0].model_copy(update={"name": "renamed"})
+    agent.report()
+    waiting = world.start(gpu=2)
+    assert (agent.node.state, world.outcomes(job), waiting.state) == ("retired", [None], "queued")
+    world.exit(world.replicas(job)[0])
+    world.settle()
+    assert world.reload(waiting).state == "running"
+
+
 def test_readings_say_since_when_a_gpu_has_been_idle(world):
     agent = world.add_nodes("a").agents["a"]
     note_readings(

@@ -1,0 +1,60 @@
+import re
+import subprocess
+import sys
+import tomllib
+from importlib.util import find_spec
+
+import httpx
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.support.cluster import Cluster
+from tests.support.needs import REPOSITORY
+
+
+@pytest.mark.parametrize(
+    ("file", "extras"), [("requirements.txt", ["test"]), ("requirements-dev.txt", ["test", "dev"])]
+)
+def test_the_pins_satisfy_pyproject(file, extras):
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    pins = dict(re.findall(r"^([\w.-]+)==(\S+)", (REPOSITORY / file).read_text(), re.MULTILINE))
+    wanted = project["dependencies"] + [
+        line for extra in extras for line in project["optional-dependencies"][extra]
+    ]
+    for requirement in map(Requirement, wanted):
+        assert pins[canonicalize_name(requirement.name)] in requirement.specifier, "run scripts/lock"
+
+
+@pytest.mark.timeout(900)
+def test_the_wheel_runs_the_demo_with_working_pages_outside_the_checkout(tmp_path):
+    if find_spec("build") is None:
+        pytest.skip("needs requirements-dev.txt, and a package index")
+    subprocess.run(
+        [sys.executable, "-m", "build", "--outdir", tmp_path, REPOSITORY], check=True, capture_output=True
+    )
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    install = [
+        "install",
+        "--quiet",
+        "--no-compile",
+        "--constraint",
+        REPOSITORY / "requirements.txt",
+        *tmp_path.glob("*.whl"),
+    ]
+    subprocess.run([tmp_path / "env/bin/pip", *install], check=True)
+
+    with Cluster(tmp_path, PYTHONPATH="", PATH="/usr/bin:/bin") as cluster:
+        cluster.up("--demo", "--nodes", 2, "--gpus", 0, muster=[tmp_path / "env/bin/muster"])
+        cluster.await_state(1, "succeeded")
+        with httpx.Client(base_url=cluster.client.url, follow_redirects=True) as browser:
+            browser.get(re.search(r"http\S+/sign-in/\S+", cluster.output("up"))[0]).raise_for_status()
+            pages = [
+                browser.get(path).raise_for_status().text
+                for path in ("/", "/jobs/1/", "/admin/", "/api/v1/docs/")
+            ]
+            assets = set(re.findall(r'"(/static/[^"]+)"', "".join(pages)))
+            assert "succeeded" in pages[1]
+            assert assets
+            assert {browser.get(asset).status_code for asset in assets} == {200}
+        assert "Traceback" not in cluster.output("up")
