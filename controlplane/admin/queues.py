@@ -1,6 +1,8 @@
 from typing import Any
 
+from django import forms
 from django.contrib import admin
+from django.db import models
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest
 
@@ -14,7 +16,7 @@ from scheduler.actions.queues import save_queue
 class QueueAdmin(ModelAdmin):
     list_display = ["name", "quota", "borrow_limit", "weight", "user_limit", "member_count"]
     search_fields = ["name"]
-    filter_horizontal = ["members"]
+    formfield_overrides = {models.ManyToManyField: {"widget": forms.CheckboxSelectMultiple}}
     fieldsets = [
         (None, {"fields": ["name"]}),
         ("Share of the GPUs", {"fields": ["quota", "borrow_limit", "weight", "user_limit"]}),

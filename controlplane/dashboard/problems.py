@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import yaml
 
+from jobs.manifests.conversion import CONVERTERS
 from jobs.spec.errors import WHOLE_SPEC, SpecError
 
 
@@ -18,16 +19,24 @@ class Problem:
 
 def located(error: SpecError, source: str) -> list[Problem]:
     try:
-        root = next(yaml.compose_all(source, yaml.SafeLoader), None)
+        jobs = [root for root in yaml.compose_all(source, yaml.SafeLoader) if _may_be_a_job(root)]
     except (yaml.YAMLError, RecursionError):
-        root = None
+        jobs = []
     problems = []
     for path, message in error.problems.items():
         if path == WHOLE_SPEC and (syntax := re.fullmatch(r"(?s)line (\d+): (.*)", message)):
             problems.append(Problem("", syntax[2], int(syntax[1])))
-        else:
-            problems.append(Problem("" if path == WHOLE_SPEC else path, message, _line_of(path, root)))
+            continue
+        which = re.match(r"in job (\d+) of", message)
+        root = dict(enumerate(jobs, start=1)).get(int(which[1]) if which else 1)
+        problems.append(Problem("" if path == WHOLE_SPEC else path, message, _line_of(path, root)))
     return sorted(problems, key=lambda problem: problem.line or 0)
+
+
+def _may_be_a_job(document: yaml.Node) -> bool:
+    """A file may also hold other Kubernetes resources."""
+    fields = {name: value.value for name, _, value in _children(document)}
+    return bool(fields) and ("kind" not in fields or any(fields["kind"] == kind for kind in CONVERTERS))
 
 
 def _line_of(path: str, node: yaml.Node | None) -> int | None:

@@ -209,7 +209,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name='job',
-            index=models.Index(fields=['state', 'name'], name='job_names'),
+            index=models.Index(fields=['state', 'expired', 'name'], name='job_names'),
         ),
         migrations.AddConstraint(
             model_name='job',

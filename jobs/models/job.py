@@ -1,4 +1,5 @@
 import secrets
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,9 @@ from jobs.models.queue import Queue
 from jobs.spec.schema import JobSpec
 from jobs.states import LIVE_JOB_STATES, Goal, JobState
 
+# However short its `keep_for`, whoever waits for a job gets to see how it ended.
+SHORTEST_KEEP_SECONDS = 10.0
+
 
 def new_key() -> str:
     return secrets.token_hex(16)
@@ -22,6 +26,10 @@ class JobQuerySet(models.QuerySet["Job"]):
         if user.is_superuser:
             return self
         return self.filter(Q(owner=user) | Q(queue__in=user.queues.all()))
+
+    def kept(self) -> "JobQuerySet":
+        """Those whose `keep_for` has not run out."""
+        return self.filter(expired=False)
 
 
 class Job(models.Model):
@@ -81,7 +89,7 @@ class Job(models.Model):
         indexes = [
             models.Index(fields=["state", "-id"], name="job_by_state"),
             # A search by name reads every job, and this is far narrower than the table.
-            models.Index(fields=["state", "name"], name="job_names"),
+            models.Index(fields=["state", "expired", "name"], name="job_names"),
         ]
         constraints = [
             models.UniqueConstraint(
@@ -113,6 +121,17 @@ class Job(models.Model):
     @property
     def is_final(self) -> bool:
         return self.state not in LIVE_JOB_STATES
+
+    def due_from(self, start: datetime) -> datetime | None:
+        """The end of its deadline, whose clock stops while it is suspended and then starts afresh."""
+        runs = self.spec.deadline and self.goal == Goal.RUN
+        return start + timedelta(seconds=self.spec.deadline or 0) if runs else None
+
+    def ending(self, now: datetime) -> dict[str, Any]:
+        """The fields to set as it reaches a final state."""
+        keep = self.spec.keep_for
+        expires_at = None if keep is None else now + timedelta(seconds=max(keep, SHORTEST_KEEP_SECONDS))
+        return {"ended_at": now, "due_at": None, "expires_at": expires_at}
 
     def may_be_changed_by(self, user: Any) -> bool:
         return bool(user.is_superuser or user.pk == self.owner_id)

@@ -6,7 +6,7 @@ import pytest
 
 from controlplane.dashboard.views.submit import EXAMPLES
 from jobs.models import Job
-from tests.support.pages import press, signed_in
+from tests.support.pages import press, signed_in, text_of
 
 SPEC = "name: mine\nroles:\n  Worker:\n    command: [train]\n    resources:\n      gpu: 2\n"
 
@@ -19,9 +19,10 @@ def browser(world):
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_every_example_would_start(browser, example):
-    source = browser.get(f"/submit/?example={example}").context["source"]
+    shown = browser.get(f"/submit/?example={example}").context
+    ticked = {"on_host": "on"} if shown["on_host"] else {}
 
-    assert "It can start now" in press(browser, "/submit/check/", source=source)
+    assert "It can start now" in press(browser, "/submit/check/", source=shown["source"], **ticked)
     assert not Job.objects.exists()
 
 
@@ -67,3 +68,40 @@ def test_a_clone_has_the_same_spec(world, browser):
     browser.post("/submit/", {"source": browser.get(f"/submit/?clone={job.pk}").context["source"]})
 
     assert Job.objects.exclude(pk=job.pk).get().spec == job.spec
+
+
+@pytest.fixture
+def manifest(browser):
+    return browser.get("/submit/?example=kubeflow").context["source"]
+
+
+def test_a_manifests_warnings_come_before_submitting_and_stay_with_its_original(browser, manifest):
+    source = f"{manifest}---\napiVersion: v1\nkind: Service\nmetadata: {{name: <b>board}}\n"
+    warning = "Service <b>board: is not a job"
+
+    assert warning in press(browser, "/submit/check/", source=source, on_host="on")
+    assert warning in press(browser, "/submit/", source=source, on_host="on")
+
+    job = Job.objects.get()
+    assert escape(source) in browser.get(f"/jobs/{job.pk}/spec/").text
+    assert "TFJob" in text_of(browser.get(job.get_absolute_url()))
+    browser.post("/submit/", {"source": browser.get(f"/submit/?clone={job.pk}").context["source"]})
+    assert Job.objects.exclude(pk=job.pk).get().spec == job.spec
+
+
+def test_a_manifests_problem_is_put_on_its_line(browser, manifest):
+    source = f"kind: Service\n---\n{manifest}".replace("[printenv, TF_CONFIG]", "{a: b}")
+
+    (problem,) = browser.post("/submit/check/", {"source": source}).context["problems"]
+
+    assert "command:" in source.split("\n")[problem.line - 1]
+
+
+def test_a_file_of_several_jobs_submits_them_all(browser):
+    source = f"{SPEC}---\n{SPEC}"
+    broken = browser.post("/submit/", {"source": f"{source}retires: 1\n"})
+
+    assert [problem.line for problem in broken.context["problems"]] == [14]
+    assert "The file holds 2 jobs." in press(browser, "/submit/check/", source=source)
+    assert "Submitted 2 jobs." in press(browser, "/submit/", source=source)
+    assert Job.objects.count() == 2

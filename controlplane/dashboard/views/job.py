@@ -83,6 +83,7 @@ def variables(request: Request, job_id: int) -> HttpResponse:
             "command": shlex.join(started.command).replace(gang.token, HIDDEN),
             "variables": sorted(env.items(), key=lambda pair: pair[0] not in of_framework),
             "exports": "\n".join(exported),
+            "files": {name: text.replace(gang.token, HIDDEN) for name, text in started.files.items()},
         }
     return render(request, "dashboard/job/variables.html", context)
 

@@ -49,7 +49,7 @@ class Selection(forms.Form):
 
 @require_safe
 def job_list(request: Request) -> HttpResponse:
-    visible = Job.objects.visible_to(request.user)
+    visible = Job.objects.visible_to(request.user).kept()
     chosen = JobFilter(request.GET, visible)
     of_any_state = JobFilter({**request.GET.dict(), "state": ""}, visible).qs
     counts = dict(of_any_state.order_by().values_list("state").annotate(Count("pk")))
@@ -90,7 +90,7 @@ def job_rows(ids: Iterable[int]) -> list[Any]:
     gpu_milli = held.values("replica__attempt__job").annotate(total=Sum("gpu_milli")).values("total")
     jobs = (
         Job.objects.select_related("owner", "queue")
-        .defer("spec_json")
+        .defer("spec_json", "source", "warnings")
         .annotate(gpu_milli=Subquery(gpu_milli))
     )
     found = jobs.in_bulk(order)

@@ -43,7 +43,7 @@ def overview(request: Request) -> HttpResponse:
         "nodes": Node.objects.known().count(),
         "open_nodes": Node.objects.open().count(),
         "running": Job.objects.filter(state=JobState.RUNNING).count(),
-        "jobs": job_rows(jobs.order_by("-id").values_list("pk", flat=True)[:RECENT_JOBS]),
+        "jobs": job_rows(jobs.kept().order_by("-id").values_list("pk", flat=True)[:RECENT_JOBS]),
         "preemptions": preemption_rows(preemptions, request.user),
     }
     return render(request, "dashboard/overview.html", context | _history(PERIODS[period], now))

@@ -1,4 +1,4 @@
-"""Writing a spec, trying it and submitting it."""
+"""Writing a job file, trying it and submitting it."""
 
 import hashlib
 import secrets
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from django import forms
+from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_http_methods, require_POST
@@ -14,9 +15,10 @@ from controlplane.dashboard.pages import Request, understood, visible_job
 from controlplane.dashboard.problems import located
 from controlplane.dashboard.views.job import as_yaml
 from jobs.audit import Actor
+from jobs.manifests import Submission, read_jobs
 from jobs.spec.errors import SpecError
-from jobs.spec.parsing import read_spec
-from scheduler.actions.submit import submit
+from muster.units import counted
+from scheduler.actions.submit import submit_all
 from scheduler.explain import dry_run
 
 EXAMPLES = {
@@ -24,7 +26,9 @@ EXAMPLES = {
     "elastic": "Elastic",
     "pytorch": "PyTorch",
     "tensorflow": "TensorFlow",
+    "kubeflow": "Kubeflow",
 }
+MOST_DRY_RUNS = 5
 _EXAMPLE_FOLDER = Path(__file__).parents[1] / "examples"
 
 
@@ -38,32 +42,43 @@ def editor(request: Request) -> HttpResponse:
     context = {"examples": EXAMPLES, "nonce": secrets.token_hex(8)}
     if request.method != "POST":
         return render(request, "dashboard/submit.html", context | _starting_point(request))
-    source = _source(request)
-    # A double click submits once. Coming back and changing the text makes another job.
-    key = hashlib.sha256(f"{request.POST.get('nonce') or context['nonce']}\n{source}".encode()).hexdigest()
+    draft = _draft(request)
+    # A double click submits once. Coming back and changing anything makes another job.
+    key = hashlib.sha256(f"{request.POST.get('nonce') or context['nonce']} {draft}".encode()).hexdigest()
     try:
-        job = submit(read_spec(source.encode()), actor=Actor.of(request.user), idempotency_key=key)
+        jobs = submit_all(_read(**draft), actor=Actor.of(request.user), idempotency_key=key)
     except SpecError as error:
-        refused = {"source": source, "problems": located(error, source)}
-        return render(request, "dashboard/submit.html", context | refused)
-    return redirect(job)
+        refusal = {"problems": located(error, draft["source"])}
+        return render(request, "dashboard/submit.html", context | draft | refusal)
+    if len(jobs) == 1:
+        return redirect(jobs[0])
+    messages.success(request, f"Submitted {counted(len(jobs), 'job')}.")
+    return redirect("jobs")
 
 
 @require_POST
 def check(request: Request) -> HttpResponse:
     """The dry run, which the editor asks for at each pause in the typing."""
-    source = _source(request)
+    draft, actor = _draft(request), Actor.of(request.user)
     context: dict[str, Any]
     try:
-        spec = read_spec(source.encode())
-        context = {"spec": spec, "answer": dry_run(spec, Actor.of(request.user))}
+        submissions = _read(**draft)
+        trials = [(each, dry_run(each.spec, actor)) for each in submissions[:MOST_DRY_RUNS]]
+        context = {"trials": trials, "count": len(submissions)}
     except SpecError as error:
-        context = {"problems": located(error, source)}
+        context = {"problems": located(error, draft["source"])}
     return render(request, "dashboard/submit_check.html", context)
 
 
-def _source(request: Request) -> str:
-    return request.POST.get("source", "").replace("\r\n", "\n")
+def _draft(request: Request) -> dict[str, Any]:
+    return {
+        "source": request.POST.get("source", "").replace("\r\n", "\n"),
+        "on_host": "on_host" in request.POST,
+    }
+
+
+def _read(source: str, on_host: bool) -> list[Submission]:
+    return read_jobs(source.encode(), {"on_host": True} if on_host else {})
 
 
 def _starting_point(request: Request) -> dict[str, Any]:
@@ -72,4 +87,5 @@ def _starting_point(request: Request) -> dict[str, Any]:
         job = visible_job(request, query["clone"])
         return {"source": as_yaml(job, short=True), "original": job}
     example = query.get("example", "hello")
-    return {"source": (_EXAMPLE_FOLDER / f"{example}.yaml").read_text(), "example": example}
+    source = (_EXAMPLE_FOLDER / f"{example}.yaml").read_text()
+    return {"source": source, "example": example, "on_host": example == "kubeflow"}
