@@ -2,6 +2,7 @@
 
 import secrets
 import warnings
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from scheduler.core import POLICIES, Settings
 env = environ.Env()
 
 
-def _duration(name: str, default: float) -> float:
+def _duration(name: str, default: float) -> Any:
     try:
         return parse_duration(env.str(name, str(default)))
     except ValueError as error:
@@ -31,14 +32,18 @@ ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
 MUSTER_HOME = home()
 MUSTER_POLICY = env.str("MUSTER_POLICY", "goodput")
-MUSTER_SCHEDULING = Settings(
-    min_run=_duration("MUSTER_MIN_RUN", Settings().min_run),
-    restart_cost=_duration("MUSTER_RESTART_COST", Settings().restart_cost),
-    promote_after=_duration("MUSTER_PROMOTE_AFTER", Settings().promote_after),
-    grow_after=_duration("MUSTER_GROW_AFTER", Settings().grow_after),
+MUSTER_SCHEDULING = replace(
+    Settings(),
+    **{
+        name: _duration(f"MUSTER_{name.upper()}", default)
+        for name, default in asdict(Settings()).items()
+        if isinstance(default, float)
+    },
 )
 MUSTER_UNREACHABLE_AFTER = _duration("MUSTER_UNREACHABLE_AFTER", 30)
 MUSTER_LOST_AFTER = _duration("MUSTER_LOST_AFTER", 300)
+if not (MUSTER_SCHEDULING.first_band and MUSTER_SCHEDULING.ageing):
+    raise RefusedError("MUSTER_FIRST_BAND and MUSTER_AGEING must be longer than 0s.")
 if MUSTER_POLICY not in POLICIES:
     raise RefusedError(f"MUSTER_POLICY must be one of {', '.join(POLICIES)}.")
 REDIS_URL = env.str("REDIS_URL", "")

@@ -69,7 +69,9 @@ def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
         elif job.pk in attempts and job.pk in holdings:
             views.append(_with_gang(view, job, attempts[job.pk], holdings.pop(job.pk)))
     stranded += [slot for held in holdings.values() for slot in held.slots + held.leaving]
-    return Snapshot(now.timestamp(), nodes, tuple(views), tuple(stranded), _queue_views()), jobs
+    return Snapshot(
+        now.timestamp(), nodes, tuple(views), tuple(stranded), tuple(map(queue_view, Queue.objects.all()))
+    ), jobs
 
 
 def why_it_never_fits(job: Job, roles: Sequence[Role]) -> str | None:
@@ -109,7 +111,7 @@ def job_view(job: Job, roles: Sequence[Role], **more: Any) -> JobView:
     speeds = {int(size): speed for size, speed in job.speeds.items()}
     return JobView(
         id=job.pk or 0,
-        roles=tuple(map(_role_view, roles)),
+        roles=tuple(map(role_view, roles)),
         priority=job.priority,
         submitted_at=job.submitted_at.timestamp(),
         queued_at=job.queued_at.timestamp(),
@@ -190,7 +192,7 @@ def _holdings() -> tuple[dict[int, _Holdings], list[Slot]]:
     return by_job, stranded
 
 
-def _role_view(role: Role) -> RoleView:
+def role_view(role: Role) -> RoleView:
     low, high = (role.count, role.count) if role.pinned else (role.min, role.max)
     given = role.constraints or {}
     return RoleView(
@@ -208,17 +210,8 @@ def _role_view(role: Role) -> RoleView:
     )
 
 
-def _queue_views() -> tuple[QueueView, ...]:
-    def milli(gpus: int | None) -> int | None:
-        return None if gpus is None else gpus * WHOLE_GPU
-
-    return tuple(
-        QueueView(
-            queue.name,
-            queue.quota * WHOLE_GPU,
-            milli(queue.borrow_limit),
-            queue.weight,
-            milli(queue.user_limit),
-        )
-        for queue in Queue.objects.all()
+def queue_view(queue: Queue) -> QueueView:
+    borrow, user = (
+        None if gpus is None else gpus * WHOLE_GPU for gpus in (queue.borrow_limit, queue.user_limit)
     )
+    return QueueView(queue.name, queue.quota * WHOLE_GPU, borrow, queue.weight, user)

@@ -43,6 +43,8 @@ def resize(order: Resize, *, actor: Actor) -> None:
         size = gang.count()
         change = "Growing" if order.replicas > size else "Shrinking"
         reason = f"{change} from {size} to {counted(order.replicas, order.role)}"
+        if order.replicas == size:
+            reason = "Moving to better nodes"
         if order.beneficiary:
             reason += f" for job {order.beneficiary}" + (f", {_WHY[order.cause]}" if order.cause else "")
         unforced = PreemptionCause.SCALE if role.pinned else PreemptionCause.RESIZE

@@ -1,28 +1,58 @@
 """Accepting a job."""
 
+import hashlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+
 from django.db import IntegrityError, transaction
 
 from jobs.audit import Actor, record
 from jobs.frameworks import FRAMEWORKS
 from jobs.launch import preparation
+from jobs.manifests import Submission, naming_job
 from jobs.models import Job, Queue, Role
 from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, Goal, JobState
 from jobs.uploads import upload_path
+from muster.protocol import CONTAINER
 from muster.units import format_duration, parse_memory, parse_milli
+from scheduler.actions.inventory import RUNS_CONTAINERS
 from scheduler.core import WHOLE_GPU
+from scheduler.models import Node
 from scheduler.snapshot import why_it_never_fits
 from scheduler.wakeups import wake_cycle
 
 JUST_QUEUED = "Waiting for the scheduler to look at it."
 
 
-def submit(spec: JobSpec, *, actor: Actor, idempotency_key: str = "") -> Job:
+def submit_all(submissions: Sequence[Submission], *, actor: Actor, idempotency_key: str = "") -> list[Job]:
+    """The jobs of one file: all of them, or none."""
+    jobs, key = [], idempotency_key
+    # A lone job is checked outside any transaction, which on SQLite would hold up every writer.
+    with transaction.atomic() if submissions[1:] else nullcontext():
+        for number, each in enumerate(submissions, start=1):
+            with naming_job(number, len(submissions)):
+                jobs.append(
+                    submit(
+                        each.spec,
+                        actor=actor,
+                        idempotency_key=key,
+                        source=each.source,
+                        warnings=each.warnings,
+                    )
+                )
+            key = key and hashlib.sha256(key.encode()).hexdigest()
+    return jobs
+
+
+def submit(
+    spec: JobSpec, *, actor: Actor, idempotency_key: str = "", source: str = "", warnings: Sequence[str] = ()
+) -> Job:
     if earlier := _submitted_before(spec, actor, idempotency_key):
         return earlier
     job, roles = admissible(spec, actor)
-    job.idempotency_key = idempotency_key
+    job.idempotency_key, job.source, job.warnings = idempotency_key, source, list(warnings)
     try:
         with transaction.atomic():
             job.save()
@@ -53,14 +83,29 @@ def admissible(spec: JobSpec, actor: Actor) -> tuple[Job, list[Role]]:
         goal=Goal.SUSPEND if spec.suspend else Goal.RUN,
         reason="Submitted suspended; resume it to run it." if spec.suspend else JUST_QUEUED,
     )
-    roles = [_role(job, spec, name) for name in spec.active_roles]
+    job.due_at = job.due_from(job.submitted_at)
+    roles = [role_for(job, spec, name) for name in spec.active_roles]
     if spec.code and not upload_path(spec.code).exists():
         raise SpecError({"code": "no upload has this digest; upload the code first"})
     for name in spec.active_roles:
         preparation(spec, name, folder="trial")
+    if not spec.wait_for_nodes:
+        _check_containers(spec)
     if not spec.wait_for_nodes and (why := why_it_never_fits(job, roles)):
         raise SpecError({"roles": f"{why} To wait for other nodes to join, set `wait_for_nodes: true`."})
     return job, roles
+
+
+def _check_containers(spec: JobSpec) -> None:
+    role = next(filter(spec.in_container, spec.active_roles), None)
+    if role and not any(
+        CONTAINER in each for each in Node.objects.known().values_list("capabilities", flat=True)
+    ):
+        problem = (
+            "no node runs containers. To run the command as a process, without the image, submit with "
+            "--on-host (in a spec, `on_host: true`; in the API, ?on_host=true)"
+        )
+        raise SpecError({f"roles.{role}.image": problem})
 
 
 def _queue(spec: JobSpec, actor: Actor) -> Queue:
@@ -90,7 +135,7 @@ def _time_limit(spec: JobSpec, queue: Queue) -> float | None:
     return spec.time_limit or default or most or None
 
 
-def _role(job: Job, spec: JobSpec, name: str) -> Role:
+def role_for(job: Job, spec: JobSpec, name: str) -> Role:
     role = spec.roles[name]
     replicas, resources = role.replicas, role.resources
     gpu_milli = resources.gpu or 0
@@ -98,7 +143,7 @@ def _role(job: Job, spec: JobSpec, name: str) -> Role:
     usual_memory = parse_memory(job.queue.memory_per_gpu or "0") * gpu_milli // WHOLE_GPU
     constraints = {
         "gpu_models": resources.gpu_model,
-        "labels": role.node_labels,
+        "labels": (role.node_labels or {}) | (RUNS_CONTAINERS if spec.in_container(name) else {}),
         "tolerations": role.tolerations,
     }
     return Role(

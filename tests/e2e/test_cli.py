@@ -179,3 +179,25 @@ def test_an_oversized_body_is_refused(cluster, chunked):
         f"{cluster.client.url}/api/v1/jobs/", content=iter([body]) if chunked else body, headers=headers
     )
     assert (response.status_code, "2 MiB" in response.json()["detail"]) == (413, True)
+
+
+def test_simulate_replays_the_clusters_own_jobs_under_another_size_or_quota(own_cluster):
+    cluster = own_cluster.up("--nodes", 2, "--gpus", 2)
+    assert "no ended job" in cluster.cli("simulate", "--history").stderr
+    cluster.client.change_queue("default", quota=4, borrow_limit=0)
+    narrow = cluster.submit("sleep 1", replicas={"min": 1, "max": 2}, gpu=1, checkpoints=True)
+    wide = cluster.submit("sleep 1", replicas=2, gpu=2)
+    for job in (narrow, wide):
+        cluster.await_state(job, "succeeded")
+
+    def simulate(*flags):
+        result = cluster.cli("simulate", "--history", "--restart-cost", 0, "--json", *flags)
+        return json.loads(result.stdout), result.stderr
+
+    (goodput, fifo), _ = simulate("--policy", "goodput,fifo")
+    assert (goodput["jobs"], fifo["jobs"], goodput["makespan_s"] >= 2) == (2, 2, True)
+    for flags in (["--quota", "default=2"], ["--nodes", 1, "--gpus-per-node", 1]):
+        smaller, notes = simulate(*flags)
+        assert (smaller["jobs"], f"jobs {wide}." in notes) == (1, True)
+    assert smaller["makespan_s"] >= 2, "on one GPU, the work of two takes twice as long"
+    assert cluster.cli("simulate", "--history", "--quota", "nonesuch=1").returncode == 2

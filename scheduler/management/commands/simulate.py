@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,10 @@ from django.core.management.base import BaseCommand, CommandError
 from rich.console import Console
 from rich.progress import Progress
 
+from muster.client import Client
+from muster.units import listed
 from scheduler.core import POLICIES, Settings
+from scheduler.history import read_history
 from scheduler.simulation import (
     InputError,
     Result,
@@ -39,19 +44,29 @@ class Command(BaseCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         add, defaults = parser.add_argument, Settings()
         seconds: dict[str, Any] = {"type": _between(float, 0, MOST_SECONDS), "metavar": "S"}
-        add(
+        source = parser.add_mutually_exclusive_group(required=True).add_argument
+        source("--history", action="store_true", help="replay your cluster's ended jobs, read over its API")
+        source(
             "trace",
+            nargs="?",
             type=Path,
             help="CSV with job,submit_s,gpus,duration_s; optionally min_gpus,max_gpus,profile",
         )
-        add("--nodes", type=_between(int, 1, MOST_NODES), required=True, metavar="N")
-        add("--gpus-per-node", type=_between(int, 1, MOST_GPUS_PER_NODE), required=True, metavar="G")
+        add("--nodes", type=_between(int, 1, MOST_NODES), metavar="N")
+        add("--gpus-per-node", type=_between(int, 1, MOST_GPUS_PER_NODE), metavar="G")
         add(
             "--policy",
             type=_policies,
             action="extend",
             metavar="P",
             help=f"{', '.join(POLICIES)} or all; give several to compare them (default: {POLICIES[0]})",
+        )
+        add(
+            "--quota",
+            type=_quota,
+            action="append",
+            metavar="QUEUE=GPUS",
+            help="with --history, another quota",
         )
         add("--speed", type=Path, metavar="CSV", help="speed curves, as profile,gpus,nodes,speed")
         add("--restart-cost", **seconds, default=defaults.restart_cost, help="seconds lost at every start")
@@ -77,7 +92,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            results = _run(_workload(options), options)
+            results = _run(_with_faults(self._workload(options), options), options)
         except InputError as error:
             raise CommandError(str(error), returncode=2) from None
         if options["json"]:
@@ -89,23 +104,45 @@ class Command(BaseCommand):
                 console.print(comparison_table(results))
             self.stdout.write(table.get())
         if path := options["chart"]:
-            title = f"Jobs finished: {options['trace'].name} on {results[0].gpus:,} GPUs"
+            name = options["trace"].name if options["trace"] else "this cluster's history"
+            title = f"Jobs finished: {name} on {results[0].gpus:,} GPUs"
             try:
                 path.write_text(chart(results, title), encoding="utf-8")
             except OSError as error:
                 raise CommandError(f"cannot write {path}: {error.strerror}", returncode=2) from None
 
+    def _workload(self, options: dict[str, Any]) -> Workload:
+        size = options["nodes"], options["gpus_per_node"]
+        if not all(size) and (any(size) or options["trace"]):
+            raise InputError("give both --nodes and --gpus-per-node")
+        if options["trace"]:
+            if options["quota"]:
+                raise InputError("a trace has no queues, so --quota needs --history")
+            speeds = read_speeds(options["speed"]) if options["speed"] else None
+            return Workload(read_trace(Path(options["trace"]), speeds), uniform_nodes(*size))
+        if options["speed"]:
+            raise InputError("--history takes speeds from the jobs themselves, so drop --speed")
+        with Client() as client:
+            quotas = dict(options["quota"] or ())
+            workload, left_out = read_history(client, size=size if all(size) else None, quotas=quotas)
+        if left_out:
+            self.stderr.write(
+                f"Left out, as these nodes and limits cannot hold them: jobs {listed(left_out)}."
+            )
+        if not workload.jobs:
+            raise InputError("there is no ended job to replay")
+        return workload
 
-def _workload(options: dict[str, Any]) -> Workload:
-    nodes = uniform_nodes(options["nodes"], options["gpus_per_node"])
-    jobs = read_trace(Path(options["trace"]), read_speeds(options["speed"]) if options["speed"] else None)
-    start = min(job.view.submitted_at for job in jobs)
+
+def _with_faults(workload: Workload, options: dict[str, Any]) -> Workload:
+    jobs, nodes = workload.jobs, workload.nodes
     if options["faults"]:
-        return Workload(jobs, nodes, faults=read_faults(options["faults"], nodes, start))
+        start = min(job.view.submitted_at for job in jobs)
+        return replace(workload, faults=read_faults(options["faults"], nodes, start))
     if options["mtbf"]:
         faults = random_faults(nodes, jobs, options["mtbf"], options["repair"], options["seed"])
-        return Workload(jobs, nodes, faults=faults)
-    return Workload(jobs, nodes)
+        return replace(workload, faults=faults)
+    return workload
 
 
 def _run(workload: Workload, options: dict[str, Any]) -> list[Result]:
@@ -132,6 +169,12 @@ def _policies(text: str) -> list[str]:
         if name not in POLICIES:
             raise ArgumentTypeError(f"unknown policy {name!r}; choose from {', '.join(POLICIES)} or all")
     return names
+
+
+def _quota(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"([\w-]+)=([0-9]{1,9})", text)):
+        raise ArgumentTypeError(f"{text!r} is not QUEUE=GPUS, such as vision=16")
+    return match[1], int(match[2])
 
 
 def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
