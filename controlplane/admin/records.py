@@ -5,6 +5,7 @@ from collections.abc import Callable
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils import timezone
 
 from controlplane.admin.base import ReadOnlyAdmin, apply_to_each
 from controlplane.dashboard.templatetags.dashboard import job_link, plain
@@ -63,11 +64,14 @@ class SubjectFilter(admin.SimpleListFilter):
 
 @admin.register(Event)
 class EventAdmin(ReadOnlyAdmin):
-    list_display = fields = ["at", "actor", "kind", "what", "about"]
+    list_display = fields = ["when", "actor", "kind", "what", "about"]
     list_filter = [SubjectFilter, "at"]
     search_fields = ["message", "=actor", "=node"]
     ordering = ["-id"]
     sortable_by = []
+
+    def when(self, event: Event) -> str:
+        return f"{timezone.localtime(event.at):%Y-%m-%d %H:%M:%S}"
 
     @admin.display(description="What happened")
     def what(self, event: Event) -> str:

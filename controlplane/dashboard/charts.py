@@ -15,6 +15,7 @@ from controlplane.dashboard.templatetags.dashboard import number
 TICKS = 5
 MOST_COLUMNS = 120
 
+# One with no values begins a stretch in which nothing was measured.
 Sample = tuple[datetime, Sequence[float]]
 
 
@@ -69,7 +70,7 @@ def stacked(span: Span, tones: Mapping[str, str], samples: Sequence[Sample]) -> 
     samples = _thinned(span, samples)
     lefts = [span.position(at) for at, _ in samples]
     stretches = list(zip(lefts, [*lefts[1:], 100.0], strict=True))
-    stacks = [list(accumulate(values, initial=0.0)) for _, values in samples]
+    stacks = [list(accumulate(values or [0] * len(tones), initial=0.0)) for _, values in samples]
     top = _round_top(max(stack[-1] for stack in stacks))
 
     def outline(level: int) -> list[str]:
@@ -80,12 +81,14 @@ def stacked(span: Span, tones: Mapping[str, str], samples: Sequence[Sample]) -> 
         Band(name, tone, " ".join(outline(level + 1) + outline(level)[::-1]), " ".join(outline(level + 1)))
         for level, (name, tone) in enumerate(tones.items())
         # An empty band's edge would lie on that of the one below.
-        if level == 0 or any(values[level] for _, values in samples)
+        if level == 0 or any(values and values[level] for _, values in samples)
     ]
     columns = []
     for (left, right), (at, values) in zip(stretches, samples, strict=True):
-        figures = (f"{name}: {number(value)}" for name, value in zip(tones, values, strict=True))
-        columns.append((left, round(right - left, 2), "\n".join([span.label(at), *figures])))
+        figures = [f"{name}: {number(value)}" for name, value in zip(tones, values, strict=False)]
+        columns.append(
+            (left, round(right - left, 2), "\n".join([span.label(at), *(figures or ["Not measured"])]))
+        )
     targets = format_html_join("", '<rect x="{}" width="{}" height="100" data-tip="{}"/>', columns)
     return Chart(span, top, bands, targets)
 

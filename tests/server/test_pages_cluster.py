@@ -10,7 +10,7 @@ from django.utils import timezone
 from controlplane.accounts.models import Token, TokenKind
 from controlplane.dashboard.charts import Span, stacked
 from jobs.models import Event, Queue
-from scheduler.models import Control, Device, Node
+from scheduler.models import ClusterSample, Control, Device, Node
 from tests.support.pages import press, signed_in, text_of
 
 SECRET = re.compile(r"muster_(?:user|agent)_\w+")
@@ -54,6 +54,17 @@ def test_bands_stack_and_hold_until_the_next_sample():
     heights = [[tuple(map(float, point.split(","))) for point in band.edge.split()] for band in chart.bands]
     assert chart.levels == [8, 4, 0]
     assert heights == [[(0, 75), (25, 75), (25, 0), (100, 0)], [(0, 0), (25, 0), (25, 0), (100, 0)]]
+
+
+def test_an_outage_is_a_gap_in_the_chart(browser):
+    for age in (1810, 1805, 600, 595):
+        at = timezone.now() - timedelta(seconds=age)
+        ClusterSample.objects.create(at=at, used=3, idle=1, down=0, waiting=0)
+
+    tips = browser.get("/").context["gpu_chart"].hover_targets
+
+    assert re.findall("Used: 3|Not measured", tips)[-1] == "Not measured"
+    assert tips.count("Not measured") == 2
 
 
 def test_a_card_shows_a_gpus_holder_utilisation_and_memory(world, browser):

@@ -1,4 +1,5 @@
-# Grows into idle GPUs and gives them back, saving first. Try Preempt and Scale on its page.
+# Grows into idle GPUs and gives them back, saving first.
+# Try Preempt and Scale on its page.
 name: elastic
 checkpoints: true
 roles:

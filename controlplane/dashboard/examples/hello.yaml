@@ -1,4 +1,4 @@
-# Two replicas that start together, and are told where to find each other.
+# Two replicas that start together, and know each other's addresses.
 name: hello
 roles:
   worker:

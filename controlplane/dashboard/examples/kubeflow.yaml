@@ -1,4 +1,5 @@
-# Kubeflow's manifests run as they are. This one prints the TF_CONFIG that each replica gets.
+# Kubeflow's manifests run as they are.
+# This one prints the TF_CONFIG that each replica gets.
 apiVersion: kubeflow.org/v1
 kind: TFJob
 metadata:

@@ -1,10 +1,10 @@
-# Each worker gets MASTER_ADDR, MASTER_PORT, RANK and WORLD_SIZE, so it needs no torchrun.
+# Each worker gets MASTER_ADDR, MASTER_PORT, RANK and WORLD_SIZE.
 name: pytorch-ddp
 framework: pytorch
 checkpoints: true
 retries: 2
 time_limit: 12h
-workdir: /shared/my-project    # on every node; `muster run` uploads a folder instead
+workdir: /shared/my-project  # where the code is, on every node
 roles:
   worker:
     replicas: {min: 2, max: 8}

@@ -1,8 +1,9 @@
-# Each replica gets its own TF_CONFIG. A ps or worker with no command runs a TensorFlow server.
+# Each replica gets its own TF_CONFIG.
+# A ps or worker with no command runs a TensorFlow server.
 name: parameter-server
 framework: tensorflow
 checkpoints: true
-workdir: /shared/my-project    # on every node; `muster run` uploads a folder instead
+workdir: /shared/my-project  # where the code is, on every node
 roles:
   chief:
     command: [python, coordinator.py]

@@ -56,8 +56,10 @@ def ago(at: datetime | None) -> str:
     if at is None:
         return NOTHING
     seconds = (timezone.now() - at).total_seconds()
-    amount = units.about_duration(round(abs(seconds))).split()[0]
-    return _time(at, "just now" if abs(seconds) < 2 else f"{amount} ago" if seconds > 0 else f"in {amount}")
+    amount = units.about_duration(round(abs(seconds)))
+    if abs(seconds) < 2:
+        return _time(at, "now")
+    return _time(at, f"{amount.split()[0]} ago" if seconds > 0 else f"in {amount}")
 
 
 @register.filter
@@ -128,8 +130,8 @@ def job_link(job_id: int, name: str | None = None) -> str:
 @register.simple_tag
 def copy_button(source_id: str, what: str) -> str:
     markup = (
-        '<button type="button" class="button plain" data-copy="{}" aria-label="Copy {}" data-keep>'
-        "{}{}</button>"
+        '<button id="copy-{0}" type="button" class="button plain" aria-label="Copy {1}" data-copy="{0}" '
+        "data-keep>{2}{3}</button>"
     )
     return format_html(markup, source_id, what, icon("copy"), icon("check"))
 

@@ -1,6 +1,7 @@
 """The cluster at a glance."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 from django.http import HttpResponse
@@ -26,6 +27,8 @@ PERIODS = {
     "7d": timedelta(days=7),
 }
 SHORTEST_CHART = timedelta(minutes=1)
+# A sample this late means that the scheduler was not running, which a chart shows as a gap.
+OUTAGE = timedelta(minutes=1)
 GPU_TONES = {"Used": "used", "Idle": "idle", "Down": "down"}
 RECENT_JOBS, RECENT_PREEMPTIONS = 10, 4
 
@@ -46,7 +49,7 @@ def overview(request: Request) -> HttpResponse:
         "jobs": job_rows(jobs.kept().order_by("-id").values_list("pk", flat=True)[:RECENT_JOBS]),
         "preemptions": preemption_rows(preemptions, request.user),
     }
-    return render(request, "dashboard/overview.html", context | _history(PERIODS[period], now))
+    return render(request, "dashboard/overview.html", context | _history(PERIODS[period], now.at))
 
 
 @require_safe
@@ -62,14 +65,20 @@ def _period(request: Request) -> str:
     return asked if (asked := request.GET.get("period", "")) in PERIODS else "1h"
 
 
-def _history(period: timedelta, now: ClusterSample) -> dict[str, Any]:
-    samples = ClusterSample.objects.filter(at__gte=now.at - period)
+def _history(period: timedelta, now: datetime) -> dict[str, Any]:
+    samples, every = ClusterSample.objects.filter(at__gte=now - period), sampling.EVERY
     if period > sampling.FINE_FOR:
-        samples = samples.filter(lasting=True)
-    rows = list(samples.values_list("at", "used", "idle", "down", "waiting"))
+        samples, every = samples.filter(lasting=True), sampling.LASTING_EVERY
+    rows = [(at, values) for at, *values in samples.values_list("at", "used", "idle", "down", "waiting")]
+    rows += [
+        (at + every, [])
+        for at, following in pairwise([*(at for at, _ in rows), now])
+        if following - at > every + OUTAGE
+    ]
+    rows.sort()
     # A young cluster's history fills the chart, rather than a sliver of it.
-    span = Span(min(rows[0][0] if rows else now.at, now.at - SHORTEST_CHART), now.at)
+    span = Span(min(rows[0][0] if rows else now, now - SHORTEST_CHART), now)
     return {
-        "gpu_chart": stacked(span, GPU_TONES, [(row[0], row[1:4]) for row in rows]),
-        "waiting_chart": stacked(span, {"Waiting": "queued"}, [(row[0], row[4:]) for row in rows]),
+        "gpu_chart": stacked(span, GPU_TONES, [(at, values[:3]) for at, values in rows]),
+        "waiting_chart": stacked(span, {"Waiting": "queued"}, [(at, values[3:]) for at, values in rows]),
     }
