@@ -20,7 +20,9 @@ def launch(gang: Gang, member: Member) -> Launch:
     env, command = _expand_role(
         gang.spec, member.role, assigned_variables(gang, member), framework.defaults(gang, member)
     )
-    return Launch(command=command, env=env)
+    return Launch(
+        command=command, env=env, files=framework.files(gang, member), free_port=not framework.binds_held_port
+    )
 
 
 def assigned_variables(gang: Gang, member: Member) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Replicas' logs: one file each under the server's home."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,11 +12,18 @@ from jobs.models import Replica
 BLOCK = 256 * 1024
 
 
+def _job_folder(job_id: int) -> Path:
+    return Path(settings.MUSTER_HOME, "logs", str(job_id))
+
+
+def delete_logs(job_id: int) -> None:
+    shutil.rmtree(_job_folder(job_id), ignore_errors=True)
+
+
 class Log:
     def __init__(self, replica: Replica) -> None:
         attempt = replica.attempt
-        folder: Path = settings.MUSTER_HOME / "logs" / str(attempt.job_id) / str(attempt.number)
-        self.path = folder / f"{replica}.{replica.key[:8]}.log"
+        self.path = _job_folder(attempt.job_id) / str(attempt.number) / f"{replica}.{replica.key[:8]}.log"
 
     def size(self) -> int:
         try:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jobs.frameworks import FRAMEWORKS
 from jobs.gang import ClusterSpec, Gang, Member, endpoint
 from jobs.launch import assigned_variables, launch
 from jobs.spec.schema import JobSpec
@@ -74,5 +73,5 @@ def _rendered(gang: Gang, member: Member) -> dict[str, Any]:
         "image": role.image if gang.spec.in_container(member.role) else None,
         "command": launched.command,
         "env": launched.env,
-        "files": FRAMEWORKS[gang.spec.framework].files(gang, member),
+        "files": launched.files,
     }

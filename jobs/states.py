@@ -56,7 +56,7 @@ class Goal(models.TextChoices):
 _J, _A, _R = JobState, AttemptState, ReplicaState
 TRANSITIONS: dict[type[models.TextChoices], dict[str, set[str]]] = {
     JobState: {
-        _J.QUEUED: {_J.STARTING, _J.SUSPENDED, _J.CANCELLED},
+        _J.QUEUED: {_J.STARTING, _J.SUSPENDED, _J.FAILED, _J.CANCELLED},
         _J.STARTING: {_J.RUNNING, _J.STOPPING},
         _J.RUNNING: {_J.STOPPING},
         _J.STOPPING: {_J.QUEUED, _J.SUSPENDED, _J.SUCCEEDED, _J.FAILED, _J.CANCELLED},

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self, TypedDict, Unpack
 from urllib.parse import quote
 
 from muster.errors import MusterError, UnreachableError
@@ -27,6 +27,14 @@ FINAL_STATES = ("succeeded", "failed", "cancelled")
 PATIENCE_SECONDS = 300.0
 
 
+class Overrides(TypedDict, total=False):
+    """What a submission may say in place of its file."""
+
+    code: str | None  # a digest from `upload`
+    queue: str | None
+    on_host: bool | None
+
+
 class Client:
     """Without arguments it uses MUSTER_URL and MUSTER_TOKEN, else the client.json that `muster up` wrote."""
 
@@ -42,19 +50,34 @@ class Client:
         self._transport.close()
 
     def submit(
-        self, spec: Mapping[str, Any] | bytes, *, code: str | None = None, idempotency_key: str | None = None
+        self,
+        spec: Mapping[str, Any] | bytes,
+        *,
+        idempotency_key: str | None = None,
+        **overrides: Unpack[Overrides],
     ) -> Object:
-        """`spec` is the fields, or the bytes of a YAML or JSON file. `code` is a digest from `upload`."""
+        """`spec` is the fields of a spec or a Kubeflow manifest, or the bytes of a YAML or JSON file.
+
+        For a file of several jobs, the answer lists them under `results`.
+        """
         headers = {
             "Content-Type": "application/yaml",
             "Idempotency-Key": idempotency_key or secrets.token_hex(16),
         }
-        return self._call("POST", "jobs/", content=_encoded(spec), headers=headers, params=_given(code=code))
+        return self._call(
+            "POST", "jobs/", content=_encoded(spec), headers=headers, params=_given(**overrides)
+        )
 
-    def dry_run(self, spec: Mapping[str, Any] | bytes) -> Object:
+    def dry_run(self, spec: Mapping[str, Any] | bytes, **overrides: Unpack[Overrides]) -> Object:
         """What `why` would say of this job if it were submitted now."""
         headers = {"Content-Type": "application/yaml"}
-        return self._call("POST", "jobs/dry-run/", content=_encoded(spec), headers=headers)
+        return self._call(
+            "POST", "jobs/dry-run/", content=_encoded(spec), headers=headers, params=_given(**overrides)
+        )
+
+    def source(self, job: int) -> str:
+        """The file that the job was submitted as."""
+        return self._transport.request("GET", f"jobs/{job}/source/").text
 
     def why(self, job: int) -> Object:
         return self._call("GET", f"jobs/{job}/why/")

@@ -14,6 +14,7 @@ ROOT = "/agent/v1/"
 AGENT_HEADER = "muster-agent"
 HEARTBEAT_SECONDS = 5.0
 POLL_SECONDS = 15.0
+CONTAINER = "container"  # the capability of a node that can run an image
 MAX_LOG_BATCH = 1 << 20
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
@@ -207,12 +208,15 @@ class Preparation(Message):
 class Launch(Message):
     command: list[str]
     env: dict[str, str]
+    files: dict[str, str] = {}  # written first, by path; one that starts with #! is executable
+    free_port: bool = False  # for a program that cannot listen on a port while it is held
 
 
 class Stop(Message):
     signal: str
     grace: float
     dump_stacks: bool = False
+    delay: float = 0  # seconds in which it may end by itself, before the signal
 
 
 class Watch(Message):

@@ -10,10 +10,11 @@ from django.db.models import Q
 from django.utils import timezone
 
 from jobs.audit import SCHEDULER
-from jobs.models import Attempt
+from jobs.models import Attempt, Job
 from jobs.states import UNRELEASED_STATES, AttemptState, Goal, Outcome
 from muster.protocol import HEARTBEAT_SECONDS, LeaveCause
 from muster.units import about_duration, format_duration
+from scheduler.actions.expiry import expire, fail_if_overdue
 from scheduler.actions.locking import live_attempt, locked_job
 from scheduler.actions.nodes import abandon_replicas, change_state, live_replicas
 from scheduler.actions.stopping import interrupt
@@ -29,6 +30,7 @@ def enforce_deadlines() -> None:
     if heard:
         with _alone("silent nodes"):
             _mark_silent_nodes(heard)
+    _enforce_job_clocks()
     if not Attempt.objects.filter(ended_at=None).exists():
         return
     with _alone("unreachable replicas"):
@@ -44,6 +46,14 @@ def enforce_deadlines() -> None:
     for job_id, attempt_id in expired.values_list("job", "pk"):
         with _alone(f"job {job_id}"):
             _enforce_time_limit(job_id, attempt_id)
+
+
+def _enforce_job_clocks() -> None:
+    now = timezone.now()
+    run_out = Job.objects.filter(Q(due_at__lte=now) | Q(expires_at__lte=now))
+    for job_id, expires_at in run_out.values_list("pk", "expires_at"):
+        with _alone(f"job {job_id}"):
+            (expire if expires_at else fail_if_overdue)(job_id, actor=SCHEDULER)
 
 
 def _mark_silent_nodes(heard: Listening) -> None:

@@ -11,6 +11,9 @@ from jobs.states import LIVE_REPLICA_STATES, UNRELEASED_STATES, Outcome, Replica
 from muster.protocol import Desired, Order, Stop, Watch
 from scheduler.models import Agent, Placement
 
+# When a job has succeeded, how long its other trainers get to write their last results.
+FINISHING_SECONDS = 10.0
+
 
 def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
     """None if the agent already has it, which costs one query to find out."""
@@ -41,6 +44,14 @@ def _live_replicas(agent: Agent) -> QuerySet[Replica]:
     return Replica.objects.filter(pk__in=held.values("replica"), state__in=LIVE_REPLICA_STATES)
 
 
+def _for_role(stop: Stop, attempt: Attempt, role: str) -> Stop:
+    spec = attempt.job.spec
+    may_finish = attempt.stop_cause == Outcome.SUCCEEDED and spec.clean_up == "none"
+    if may_finish and attempt.job.framework.exits_unasked(spec, role):
+        return stop.model_copy(update={"delay": min(FINISHING_SECONDS, stop.grace)})
+    return stop
+
+
 def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
     job, gang = attempt.job, attempt.gang
     spec = job.spec
@@ -58,7 +69,7 @@ def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
             preparation=preparation(spec, replica.role, job.folder),
             watch=Watch(hang_timeout=spec.hang_timeout, silence_timeout=spec.silence_timeout),
             launch=launch(gang, replica.member) if gang and replica.state == ReplicaState.RUNNING else None,
-            stop=stop if replica.state == ReplicaState.STOPPING else None,
+            stop=_for_role(stop, attempt, replica.role) if replica.state == ReplicaState.STOPPING else None,
         )
         for replica in replicas
     ]

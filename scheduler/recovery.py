@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from jobs.models import Attempt, Job, Setback
+from jobs.models import Attempt, Job, Replica, Setback
 from jobs.states import Goal, JobState, Outcome
-from muster.units import about_duration, counted
+from muster.units import about_duration, counted, format_duration
 
 MAX_BACKOFF_SECONDS = 300
 # How many of each kind a job may suffer without getting any further. Failures are bounded by `retries`.
@@ -32,11 +32,13 @@ class Step:
 
 def next_step(job: Job, attempt: Attempt, now: datetime) -> Step:
     if final := _FINAL.get(Outcome(attempt.outcome or "")):
-        return Step(final, attempt.reason, {"ended_at": now})
+        return Step(final, attempt.reason, job.ending(now))
     streak = _setbacks_since_progress(job) if attempt.setback else []
     if giving_up := _giving_up(job, attempt, streak):
         reason, exit_code = giving_up
-        return Step(JobState.FAILED, reason, {"ended_at": now, "exit_code": exit_code})
+        return Step(JobState.FAILED, reason, {**job.ending(now), "exit_code": exit_code})
+    if too_late := overdue(job, now):
+        return Step(JobState.FAILED, f"{too_late} {attempt.reason}", job.ending(now))
     if job.goal == Goal.SUSPEND:
         return Step(JobState.SUSPENDED, job.reason, {})
     # The first interruption is bad luck; a failure, or a run of them, is a reason to slow down.
@@ -44,9 +46,16 @@ def next_step(job: Job, attempt: Attempt, now: datetime) -> Step:
     if doublings < 0:
         return Step(JobState.QUEUED, f"Back in line. {attempt.reason}", {"queued_at": now})
     delay = min(2 ** min(doublings, 16), MAX_BACKOFF_SECONDS)
-    retry = f" (retry {job.failures} of {job.spec.retries})" if attempt.setback == Setback.FAILURE else ""
+    allowed = "" if job.spec.retries == "unlimited" else f" of {job.spec.retries}"
+    retry = f" (retry {job.failures}{allowed})" if attempt.setback == Setback.FAILURE else ""
     reason = f"Backing off for {about_duration(delay)}{retry}. {attempt.reason}"
     return Step(JobState.QUEUED, reason, {"queued_at": now, "not_before": now + timedelta(seconds=delay)})
+
+
+def overdue(job: Job, now: datetime) -> str | None:
+    if job.due_at is None or job.due_at > now:
+        return None
+    return f"It passed its deadline of {format_duration(job.spec.deadline or 0)}."
 
 
 def _setbacks_since_progress(job: Job) -> list[Attempt]:
@@ -57,16 +66,16 @@ def _setbacks_since_progress(job: Job) -> list[Attempt]:
 
 def _giving_up(job: Job, attempt: Attempt, streak: list[Attempt]) -> tuple[str, int | None] | None:
     alike = [earlier for earlier in streak if earlier.setback == attempt.setback]
+    culprit = attempt.first_failure
     if attempt.setback == Setback.FAILURE:
-        if job.failures <= job.spec.retries:
-            return None
+        if job.spec.retries == "unlimited" or job.failures <= job.spec.retries:
+            return _beyond_retrying(job, attempt.reason, culprit) if culprit else None
         # Later failures are often echoes of the first, unless the job got further in between.
         first = alike[0]
         reason = first.reason
         if job.failures > 1:
             reason = f"Failed {counted(job.failures, 'time')}. Attempt {first.number}: {reason}"
         return reason, first.first_failure.exit_code if first.first_failure else None
-    culprit = attempt.first_failure
     if attempt.setback == Setback.START and culprit and culprit.refusal and culprit.refusal.code:
         return attempt.reason, culprit.refusal.code
     if attempt.setback:
@@ -74,3 +83,11 @@ def _giving_up(job: Job, attempt: Attempt, streak: list[Attempt]) -> tuple[str, 
         if sum(not earlier.progressed for earlier in alike) >= bound:
             return f"It {what} {bound} times without getting further. {attempt.reason}", None
     return None
+
+
+def _beyond_retrying(job: Job, reason: str, culprit: Replica) -> tuple[str, int | None] | None:
+    role = job.spec.roles[culprit.role]
+    if role.may_retry(culprit.exit_code or 0):
+        return None
+    rule = "is never restarted" if role.restart == "never" else "is restarted only after codes from 128 up"
+    return f"Not retried, as the role {culprit.role} {rule}. {reason}", culprit.exit_code

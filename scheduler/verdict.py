@@ -81,9 +81,11 @@ def _completion(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
     deciders = [
         replica for replica in replicas if job.framework.decides(job.spec, replica.role, replica.index)
     ]
-    if not all(map(_completed, deciders)):
+    finished = list(filter(_completed, deciders))
+    one_will_do = job.spec.success and job.spec.success.replicas == "any"
+    if len(finished) < (1 if one_will_do else len(deciders)):
         return None
-    who = "Every replica" if len(deciders) == len(replicas) else listed(deciders)
+    who = "Every replica" if len(finished) == len(replicas) else listed(finished)
     return Verdict(Outcome.SUCCEEDED, f"{who} finished.")
 
 

@@ -1,7 +1,7 @@
 from typing import Any
 
 from django.db.models import QuerySet
-from django.http import Http404, HttpResponseBase
+from django.http import Http404, HttpResponse, HttpResponseBase
 from django_filters import rest_framework as filters
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
@@ -16,14 +16,15 @@ from controlplane.api.base import ApiViewSet, ProtobufRenderer, RawParser, TextR
 from controlplane.api.logs import LogQuery, log_response
 from controlplane.api.serializers import AnswerSerializer, AttemptSerializer, EventSerializer, JobSerializer
 from jobs.frameworks.server_def import ServerDef
+from jobs.manifests import Submission, read_jobs
 from jobs.models import Job
-from jobs.spec.documents import MAX_BYTES
-from jobs.spec.parsing import read_spec
+from jobs.spec.errors import WHOLE_SPEC, SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, JobState
+from muster.jobfile import MAX_BYTES
 from scheduler import explain
 from scheduler.actions import jobs as actions
-from scheduler.actions.submit import submit
+from scheduler.actions.submit import submit_all
 
 
 class JobFilter(filters.FilterSet):  # type: ignore[misc]
@@ -36,6 +37,10 @@ class JobFilter(filters.FilterSet):  # type: ignore[misc]
 class SubmitQuery(serializers.Serializer[Any]):
     code = serializers.CharField(
         required=False, help_text="An upload's digest, in place of the spec's `code`."
+    )
+    queue = serializers.CharField(required=False, help_text="In place of the file's queue.")
+    on_host = serializers.BooleanField(
+        allow_null=True, default=None, help_text="Run commands as processes, without their images."
     )
 
 
@@ -72,7 +77,8 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
     filterset_class = JobFilter
 
     def get_queryset(self) -> QuerySet[Job]:
-        return Job.objects.visible_to(self.user).select_related("owner", "queue").order_by("-id")
+        jobs = Job.objects.visible_to(self.user).kept()
+        return jobs.select_related("owner", "queue").defer("source").order_by("-id")
 
     def get_parsers(self) -> list[Any]:
         submitting = self.request is not None and not self.detail
@@ -93,22 +99,38 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
         responses={201: JobSerializer},
     )
     def create(self, request: Request) -> Response:
-        """Submits a job. Sent again with the same Idempotency-Key, it returns the same job."""
+        """Submits a spec or a Kubeflow manifest. With the same Idempotency-Key, it returns the same job.
+
+        For a file of several jobs, all or none are submitted, and they are listed under `results`.
+        """
         headers = SubmitHeaders(data={"idempotency_key": request.headers.get("Idempotency-Key", "")})
         headers.is_valid(raise_exception=True)
-        spec = read_spec(self.read(MAX_BYTES + 1), overrides=self.query(SubmitQuery))
-        job = submit(spec, actor=self.actor, **headers.validated_data)
-        return Response(JobSerializer(job).data, status.HTTP_201_CREATED)
+        jobs = submit_all(self._submissions(), actor=self.actor, **headers.validated_data)
+        shown = JobSerializer(jobs, many=True).data
+        return Response(shown[0] if len(jobs) == 1 else {"results": shown}, status.HTTP_201_CREATED)
+
+    def _submissions(self) -> list[Submission]:
+        overrides = {name: value for name, value in self.query(SubmitQuery).items() if value is not None}
+        return read_jobs(self.read(MAX_BYTES + 1), overrides)
 
     @extend_schema(
-        request={"application/json": JobSpec, "application/yaml": JobSpec}, responses=AnswerSerializer
+        request={"application/json": JobSpec, "application/yaml": JobSpec},
+        parameters=[SubmitQuery],
+        responses=AnswerSerializer,
     )
     @action(methods=["post"], detail=False, url_path="dry-run")
     def dry_run(self, request: Request) -> Response:
         """Checks a spec and says when it would start, without submitting it."""
-        return Response(
-            AnswerSerializer(explain.dry_run(read_spec(self.read(MAX_BYTES + 1)), self.actor)).data
-        )
+        first, *others = self._submissions()
+        if others:
+            raise SpecError({WHOLE_SPEC: f"it holds {len(others) + 1} jobs; try one at a time"})
+        return Response(AnswerSerializer(explain.dry_run(first.spec, self.actor)).data)
+
+    @extend_schema(responses={(200, "text/plain"): OpenApiTypes.STR})
+    @action(detail=True, renderer_classes=[JSONRenderer, TextRenderer])
+    def source(self, request: Request, pk: str) -> HttpResponseBase:
+        """The file that the job was submitted as."""
+        return HttpResponse(self.get_object().source, content_type="text/plain; charset=utf-8")
 
     @extend_schema(responses=AnswerSerializer)
     @action(detail=True)

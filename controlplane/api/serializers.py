@@ -1,10 +1,12 @@
 """What the API says of each thing."""
 
+from functools import cached_property
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from jobs.conditions import count_replicas, kubeflow_status
 from jobs.logs import Log
 from jobs.models import Attempt, Event, Job, Replica
 from jobs.spec.schema import JobSpec
@@ -17,22 +19,58 @@ class MilliField(serializers.FloatField):
         return format_milli(value)
 
 
+class ConditionSerializer(serializers.Serializer[Any]):
+    type = serializers.CharField()
+    status = serializers.CharField(help_text="True or False.")
+    reason = serializers.CharField()
+    message = serializers.CharField()
+    lastUpdateTime = serializers.DateTimeField()
+    lastTransitionTime = serializers.DateTimeField()
+
+
+class KubeflowStatusSerializer(serializers.Serializer[Any]):
+    conditions = ConditionSerializer(many=True)
+    replicaStatuses = serializers.DictField(child=serializers.DictField(child=serializers.IntegerField()))
+    startTime = serializers.DateTimeField(allow_null=True)
+    completionTime = serializers.DateTimeField(allow_null=True)
+
+
+class JobListSerializer(serializers.ListSerializer[Any]):
+    def to_representation(self, data: Any) -> Any:
+        self.context["replica_counts"] = count_replicas(data)
+        return super().to_representation(data)
+
+
 class JobSerializer(serializers.ModelSerializer[Job]):
     owner = serializers.CharField(source="owner.username")
     queue = serializers.CharField(source="queue.name")
     spec = serializers.SerializerMethodField()
+    status = serializers.SerializerMethodField()
+    warnings = serializers.ListField(child=serializers.CharField())
 
     class Meta:
         model = Job
+        list_serializer_class = JobListSerializer
         fields = [
             *("id", "name", "state", "reason", "owner", "queue", "priority", "time_limit", "spec"),
             *("attempt_count", "failures", "exit_code", "checkpoint_step"),
-            *("submitted_at", "started_at", "ended_at", "not_before"),
+            *("submitted_at", "started_at", "ended_at", "not_before", "due_at", "expires_at"),
+            *("status", "warnings"),
         ]
 
     @extend_schema_field(JobSpec)  # type: ignore[arg-type]
     def get_spec(self, job: Job) -> dict[str, Any]:
         return job.spec.as_json()
+
+    @extend_schema_field(KubeflowStatusSerializer)
+    def get_status(self, job: Job) -> dict[str, Any]:
+        counts = self.context.get("replica_counts") or count_replicas([job])
+        return dict(self._status.to_representation(kubeflow_status(job, counts[job.pk])))
+
+    @cached_property
+    def _status(self) -> KubeflowStatusSerializer:
+        """Made once for a whole list, since building its fields costs more than using them."""
+        return KubeflowStatusSerializer()
 
 
 class ReplicaSerializer(serializers.ModelSerializer[Replica]):

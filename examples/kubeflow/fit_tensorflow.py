@@ -10,7 +10,7 @@ rank, size = strategy.cluster_resolver.task_id, strategy.num_replicas_in_sync
 
 @tf.function
 def total(part):
-    return strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", part))
+    return strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(part)))
 
 
 weights = np.zeros(2)

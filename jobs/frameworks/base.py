@@ -50,6 +50,10 @@ class Framework:
         """Whether the trainers need this role in order to save, so that it must be stopped after them."""
         return role not in self.training_roles(spec)
 
+    def exits_unasked(self, spec: JobSpec, role: str) -> bool:
+        """Whether this role will soon end by itself, once those that decide have."""
+        return role in self.training_roles(spec)
+
     def decides(self, spec: JobSpec, role: str, index: int) -> bool:
         """Whether this replica's exit counts towards the job's success."""
         if rule := spec.success:

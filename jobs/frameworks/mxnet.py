@@ -38,6 +38,9 @@ class MXNet(Framework):
         # The scheduler can exit 0 though a worker has crashed.
         return ("worker", "tuner")
 
+    def exits_unasked(self, spec: JobSpec, role: str) -> bool:
+        return role in TRAINING_ROLES
+
     def problems(self, spec: JobSpec) -> Iterator[tuple[str, str]]:
         roles = spec.active_roles.keys()
         known, single = (*TRAINING_ROLES, *TUNING_ROLES), ("scheduler", "tunertracker", "tuner")

@@ -1,6 +1,7 @@
 """Finds the jobs in a file, whether they are Muster's own specs or Kubeflow's resources."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -10,7 +11,7 @@ from jobs.manifests.draft import Draft
 from jobs.manifests.fields import Fields
 from jobs.rehearsal import env_warnings
 from jobs.spec.documents import decode, read_documents, walk
-from jobs.spec.errors import WHOLE_SPEC, SpecError
+from jobs.spec.errors import WHOLE_SPEC, SpecError, printable
 from jobs.spec.parsing import parse_spec
 from jobs.spec.placeholders import refuse_placeholders
 from jobs.spec.schema import JobSpec
@@ -39,7 +40,7 @@ def read_jobs(source: bytes, overrides: Mapping[str, Any] | None = None) -> list
     neighbours = {_identity(document): document for document in others}
     read, used = [], set()
     for number, document in enumerate(jobs, start=1):
-        try:
+        with naming_job(number, len(jobs)):
             refuse_placeholders(document)
             if _is_resource(document):
                 draft = Draft(Fields(document), neighbours)
@@ -47,8 +48,6 @@ def read_jobs(source: bytes, overrides: Mapping[str, Any] | None = None) -> list
                 used |= draft.used
             else:
                 read.append((parse_spec(_overridden(document, overrides or {})), []))
-        except SpecError as error:
-            raise in_job(error, number, len(jobs)) from None
     skipped, text = [_skipped(*identity) for identity in neighbours if identity not in used], decode(source)
     return [
         Submission(spec, _at_most([*skipped, *warnings, *env_warnings(spec)]), text)
@@ -56,11 +55,14 @@ def read_jobs(source: bytes, overrides: Mapping[str, Any] | None = None) -> list
     ]
 
 
-def in_job(error: SpecError, number: int, of: int) -> SpecError:
-    """Says which of a file's jobs is at fault, if it has several."""
-    if of == 1:
-        return error
-    return SpecError({path: f"in job {number} of {of}: {why}" for path, why in error.problems.items()})
+@contextmanager
+def naming_job(number: int, of: int) -> Iterator[None]:
+    """Makes a refusal say which of a file's jobs is at fault, if it has several."""
+    try:
+        yield
+    except SpecError as error:
+        which = f"in job {number} of {of}: " if of > 1 else ""
+        raise SpecError({path: which + problem for path, problem in error.problems.items()}) from None
 
 
 def _overridden(document: Any, overrides: Mapping[str, Any]) -> Any:
@@ -136,4 +138,4 @@ def _skipped(kind: str, name: str) -> str:
 
 def _at_most(warnings: list[str]) -> list[str]:
     more = len(warnings) - MAX_WARNINGS
-    return [*warnings[:MAX_WARNINGS], f"and {more:,} more"] if more > 0 else warnings
+    return [*map(printable, warnings[:MAX_WARNINGS]), *([f"and {more:,} more"] if more > 0 else [])]

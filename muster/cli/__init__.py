@@ -8,6 +8,8 @@ from muster.errors import MusterError, exit_with
 # These need Django, which this package never imports.
 HANDED_OVER = {
     "up": "Run all of Muster on this machine.",
+    "render": "Show what each replica of a job file would be started with.",
+    "convert": "Print the Muster spec of a Kubeflow manifest.",
     "simulate": "Replay a trace of jobs through the scheduler.",
     "manage": "Run a Django management command, such as `setup` or `changepassword`.",
 }

@@ -20,7 +20,7 @@ from muster.cli.output import (
 )
 from muster.client import FINAL_STATES, LIVE_STATES, Client, Object
 from muster.errors import MusterError, RefusedError
-from muster.terminal import one_line
+from muster.terminal import colours_only, one_line
 from muster.units import parse_duration
 
 RECENT = 10
@@ -60,9 +60,16 @@ def ps(
         print_table(("ID", "NAME", "STATE", "OWNER", "TIME", "REASON"), rows)
 
 
-def status(job: JobId, as_json: AsJson = False) -> None:
+def status(
+    job: JobId,
+    source: Annotated[bool, Option("--source", help="Print the file that it was submitted as.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Show a job, its restart history and its replicas."""
     client = Client()
+    if source:
+        print(colours_only(client.source(job)), end="")
+        return
     current = client.job(job)
     if as_json:
         print_json(current)
@@ -75,6 +82,8 @@ def status(job: JobId, as_json: AsJson = False) -> None:
     )
     if goodput := next((percent(row["goodput"]) for row in client.usage("job", job=job)), None):
         print(f"Goodput: {goodput}")
+    for warning in current["warnings"]:
+        print(f"Warning: {one_line(warning)}")
     if attempts := client.attempts(job):
         print()
         print_table(

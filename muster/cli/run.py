@@ -13,11 +13,11 @@ from muster.cli.logs import follow
 from muster.cli.output import AsJson, exit_code, note, print_answer, print_json, summary
 from muster.client import Client, Object
 from muster.errors import RefusedError
+from muster.jobfile import read_job_file
 from muster.units import about_memory, counted
 
 # What makes `python` on another node mean the caller's Python.
 CALLERS_ENVIRONMENT = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "LD_LIBRARY_PATH")
-MAX_SPEC_BYTES = 1 << 20
 
 
 def run(
@@ -99,7 +99,7 @@ def run(
     client = Client()
     job = client.submit(spec, code=None if workdir else _upload(client, Path.cwd()))
     if detach:
-        _print_submitted(job, as_json)
+        print_json(job if as_json else job["id"])
         return
     note(f"Submitted job {job['id']}: {client.url}/jobs/{job['id']}/")
     job = _attend(client, job["id"], logs_to_stderr=as_json)
@@ -110,27 +110,32 @@ def run(
 
 def submit(
     file: Annotated[
-        Path, Argument(metavar="FILE", allow_dash=True, help="A job spec in YAML or JSON; - for stdin.")
+        Path,
+        Argument(metavar="FILE", allow_dash=True, help="A job spec or a Kubeflow manifest; - for stdin."),
     ],
+    on_host: Annotated[
+        bool, Option("--on-host", help="Run commands as processes, without their images.")
+    ] = False,
+    queue: Annotated[str | None, Option(help="In place of the file's queue.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Submit nothing; say when it would start.")] = False,
     upload: Annotated[Path | None, Option(metavar="DIR", help="Upload this directory and run in it.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Submit a job spec, and print the job's id."""
-    try:
-        with sys.stdin.buffer if str(file) == "-" else file.open("rb") as source:
-            spec = source.read(MAX_SPEC_BYTES + 1)  # enough for the server to see that it is too long
-    except OSError as error:
-        raise RefusedError(f"Cannot read {file}: {error.strerror}.") from None
+    """Submit the jobs in a file, and print their ids."""
+    source = read_job_file(file)
     client = Client()
     if dry_run:
-        print_answer(client.dry_run(spec), as_json)
+        print_answer(client.dry_run(source, queue=queue, on_host=on_host or None), as_json)
         return
-    _print_submitted(client.submit(spec, code=_upload(client, upload) if upload else None), as_json)
-
-
-def _print_submitted(job: Object, as_json: bool) -> None:
-    print_json(job if as_json else job["id"])
+    code = _upload(client, upload) if upload else None
+    answer = client.submit(source, code=code, queue=queue, on_host=on_host or None)
+    jobs = answer.get("results", [answer])
+    for warning in dict.fromkeys(warning for job in jobs for warning in job["warnings"]):
+        note(f"warning: {warning}")
+    if as_json:
+        print_json(answer.get("results", answer))
+    else:
+        print(*(job["id"] for job in jobs), sep="\n")
 
 
 def _attend(client: Client, job_id: int, *, logs_to_stderr: bool) -> Object:

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.states import Conflict
-from muster.protocol import HEARTBEAT_SECONDS, Inventory, NodeInfo, Reading
+from muster.protocol import CONTAINER, HEARTBEAT_SECONDS, Inventory, NodeInfo, Reading
 from muster.units import counted
 from scheduler.actions.nodes import change_state
 from scheduler.models import Agent, Device, Node, NodeState
@@ -15,6 +15,8 @@ from scheduler.wakeups import wake_cycle
 # An agent that has lost its state may take its nodes back once its former self has been this quiet.
 TAKEOVER_AFTER = timedelta(seconds=3 * HEARTBEAT_SECONDS)
 IDLE_PERCENT = 5
+# A job with an image asks for this label, so placement need know nothing of capabilities.
+RUNS_CONTAINERS = {"muster/containers": "true"}
 
 
 class NotYours(Exception):
@@ -34,7 +36,7 @@ def sync_inventory(agent: Agent, inventory: Inventory, *, actor: Actor) -> None:
         _claim(node, agent)
         news = "reported its resources" if node.pk else "joined"
         node.address, node.capabilities = info.address, info.capabilities
-        node.labels, node.taints, node.rack = info.labels, info.taints, info.rack
+        node.labels, node.taints, node.rack = _labels(info), info.taints, info.rack
         node.cpu_milli, node.memory = info.cpu_milli, info.memory
         node.pool, node.store, node.store_path = inventory.pool, inventory.store.id, inventory.store.path
         node.save()
@@ -55,6 +57,11 @@ def note_readings(agent: Agent, readings: list[Reading]) -> None:
         idle = device.utilisation is not None and device.utilisation < IDLE_PERCENT
         device.idle_since = (device.idle_since or timezone.now()) if idle else None
     Device.objects.bulk_update(devices, ["utilisation", "memory_used", "idle_since"])
+
+
+def _labels(info: NodeInfo) -> dict[str, str]:
+    own = {key: value for key, value in info.labels.items() if key not in RUNS_CONTAINERS}
+    return own | RUNS_CONTAINERS if CONTAINER in info.capabilities else own
 
 
 def _claim(node: Node, agent: Agent) -> None:

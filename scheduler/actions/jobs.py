@@ -32,7 +32,7 @@ def cancel(job_id: int, *, actor: Actor, force: bool = False) -> Job:
                 attempt.save(update_fields=["grace"])
                 wake_agents(attempt)
         else:
-            move(job, JobState.CANCELLED, reason=reason, ended_at=timezone.now())
+            move(job, JobState.CANCELLED, reason=reason, **job.ending(timezone.now()))
             wake_cycle()
     return job
 
@@ -133,5 +133,7 @@ def _require_live(job: Job, done_to_it: str, *, cancelling_too: bool = False) ->
 
 def _set_goal(job: Job, goal: Goal, reason: str, actor: Actor) -> None:
     job.goal, job.reason, job.target = goal, reason, None
-    job.save(update_fields=["goal", "reason", "target"])
+    job.goal_set_at = timezone.now()
+    job.due_at = job.due_from(job.goal_set_at)
+    job.save(update_fields=["goal", "reason", "target", "goal_set_at", "due_at"])
     record(f"job.asked_to_{goal}", reason, actor=actor, job=job)

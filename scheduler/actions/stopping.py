@@ -89,7 +89,8 @@ def stop_attempt(job: Job, attempt: Attempt, verdict: Verdict, *, actor: Actor) 
     )
     move(job, JobState.STOPPING, reason=verdict.reason)
     replicas = list(attempt.replicas.all())
-    if job.checkpoints and attempt.released_at and verdict.setback in (None, Setback.RESTART):
+    may_save = job.checkpoints and verdict.setback in (None, Setback.RESTART)
+    if attempt.released_at and (may_save or verdict.outcome == Outcome.SUCCEEDED):
         replicas = [replica for replica in replicas if not job.framework.serves(job.spec, replica.role)]
     stop_replicas(replicas, now)
     record("attempt.stopping", f"Stopping attempt {attempt.number}. {verdict.reason}", actor=actor, job=job)

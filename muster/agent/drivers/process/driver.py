@@ -139,7 +139,7 @@ class ProcessDriver:
     def _on_this_host(self, launch: Launch, folder: ReplicaFolder, brief: Brief) -> Launch:
         own = {tree.MARKER: folder.key, "MUSTER_REPORT_DIR": str(folder.reports), "PWD": brief.directory}
         variables = environment.with_runtime(self._variables | launch.env | own, self._runtime)
-        return Launch(command=launch.command, env=variables)
+        return launch.model_copy(update={"env": variables})
 
     def _observe(self, folder: ReplicaFolder) -> Observation:
         status, brief = self._status(folder), folder.read_brief()

@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -58,6 +59,8 @@ class Supervisor:
         self._publish(stage=Stage.HELD, ports=tuple(hold.getsockname()[1] for hold in holds))
         while not self._stop_order():
             if launch := self._brief().launch:
+                if launch.free_port:
+                    holds[0].close()
                 if self._start(launch):
                     self._finish(self._see_it_out())
                 return
@@ -65,6 +68,12 @@ class Supervisor:
         self._publish(stage=Stage.EXITED)
 
     def _start(self, launch: Launch) -> bool:
+        try:
+            _write_files(launch.files)
+        except OSError as error:
+            message = f"cannot write {error.filename or 'its files'} ({error.strerror})"
+            self._publish(stage=Stage.REFUSED, refusal=Refusal(message=message))
+            return False
         self._output, writer = os.pipe()
         os.set_blocking(self._output, False)
         self._sample_memory_kills()
@@ -92,6 +101,8 @@ class Supervisor:
         stop = None
         while self._is_running() and not (stop := self._stop_order()):
             self._wait(LOOK_SECONDS)
+        if stop:
+            self._let_it_finish(stop)
         # The command may have ended on its own while the order was being read.
         signalled = stop is not None and self._is_running()
         if stop and signalled:
@@ -117,6 +128,14 @@ class Supervisor:
             evicted=self._evicted,
             out_of_memory=out_of_memory,
         )
+
+    def _let_it_finish(self, stop: Stop) -> None:
+        began = time.monotonic()
+        # The delay is read afresh, because a forced cancel ends it.
+        while (
+            self._is_running() and (left := began + (self._stop_order() or stop).delay - time.monotonic()) > 0
+        ):
+            self._wait(left)
 
     def _give_notice(self, stop: Stop) -> None:
         number, began = signal.Signals[stop.signal], time.monotonic()
@@ -255,6 +274,14 @@ def _hold_port(address: str) -> socket.socket:
     hold.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     hold.bind(("", 0))
     return hold
+
+
+def _write_files(files: dict[str, str]) -> None:
+    for name, text in files.items():
+        path = Path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+        path.chmod(0o755 if text.startswith("#!") else 0o644)
 
 
 def _signal_name(number: int) -> str:
