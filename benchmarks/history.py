@@ -61,7 +61,7 @@ class History:
         free, gangs = self._nodes[: nodes * 19 // 20], list[Gang]()
         while free:
             size = self._random.choice((1, 1, 2, 4, 8)) if gangs else 64
-            gangs.append(Gang(*self._jobs("running", [0.2]), free[:size], GPUS_A_NODE))
+            gangs.append(Gang(self._jobs("running", [0.2])[0], free[:size], GPUS_A_NODE))
             free = free[size:]
         self._run(gangs, live=True)
         self._roles(

@@ -18,7 +18,7 @@ from scheduler.models import Device, Node
 @admin.register(Node)
 class NodeAdmin(ReadOnlyAdmin):
     list_display = ["name", "status", "why", "pool", "address", "agent__heard_at"]
-    fields = [*list_display, "rack", "labels", "taints", "capabilities", "store_path", "agent"]
+    fields = ["name", "status", "why", "pool", "address", "rack", "labels", "taints", "store_path", "agent"]
     list_filter = ["state", "pool"]
     list_select_related = ["agent"]
     search_fields = ["name", "address"]
@@ -27,7 +27,7 @@ class NodeAdmin(ReadOnlyAdmin):
     def why(self, node: Node) -> str:
         return plain(node.reason)
 
-    def view_on_site(self, node: Node) -> str:  # type: ignore[override]
+    def view_on_site(self, node: Node) -> str:
         return reverse("node", args=[node.name])
 
     @admin.action(description="Drain the selected nodes")

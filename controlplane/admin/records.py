@@ -26,7 +26,7 @@ class JobAdmin(ReadOnlyAdmin):
     fields = ["name", "state", "reason", "owner", "queue", "priority", "submitted_at", "ended_at"]
     actions = ["cancel", "preempt", "suspend", "resume"]
 
-    def view_on_site(self, job: Job) -> str:  # type: ignore[override]
+    def view_on_site(self, job: Job) -> str:
         return job.get_absolute_url()
 
     @admin.action(description="Cancel the selected jobs")
@@ -64,7 +64,7 @@ class SubjectFilter(admin.SimpleListFilter):
 
 @admin.register(Event)
 class EventAdmin(ReadOnlyAdmin):
-    list_display = fields = ["when", "actor", "kind", "what", "about"]
+    list_display = fields = ("when", "actor", "kind", "what", "about")
     list_filter = [SubjectFilter, "at"]
     search_fields = ["message", "=actor", "=node"]
     ordering = ["-id"]

@@ -20,8 +20,10 @@ def tiles(nodes: Sequence[Node]) -> SafeString:
     held = set(DeviceShare.objects.filter(held=True).values_list("device", flat=True))
     wasted = set(idle_shares().values_list("device", flat=True))
     devices = defaultdict(list)
-    for node_id, *device in Device.objects.filter(present=True).values_list("node", "pk", "disabled"):
-        devices[node_id].append(device)
+    for node_id, device, disabled in Device.objects.filter(present=True).values_list(
+        "node", "pk", "disabled"
+    ):
+        devices[node_id].append((device, disabled))
 
     def tone(node: Node, device: int, disabled: bool) -> str:
         if device in held and node.state == NodeState.READY:

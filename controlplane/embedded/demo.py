@@ -63,8 +63,8 @@ def demo(url: str, token: str) -> Iterator[Demo]:
             yield Demo("/", "The demo has run in this home before. To see it again, choose another --home.")
             return
         room = Room.among([node["capacity"]["gpu"] for node in client.nodes() if node["status"] == "ready"])
-        # The urgent job must not preempt real work.
-        if not room.fits_the_story or _is_busy(client):
+        # Other policies would tell another story, and the urgent job must not preempt real work.
+        if not room.fits_the_story or settings.MUSTER_POLICY != "goodput" or _is_busy(client):
             job = client.submit(_training(client, room, replicas=min(room.slots, MOST_WORKERS)))["id"]
             yield Demo(f"/jobs/{job}/", "The demo job is starting; the link opens it.")
             return

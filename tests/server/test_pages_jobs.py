@@ -145,6 +145,19 @@ def test_variables_are_the_replicas_own_without_the_token(world, browser):
     assert job.attempts.get().token not in html
 
 
+def test_a_worker_that_is_still_joining_has_no_variables_yet(world, browser):
+    worker = {"replicas": {"min": 1, "max": 3}, "command": ["train"], "resources": {"gpu": 1}}
+    job = world.start({"framework": "tensorflow", "roles": {"ps": {"command": ["serve"]}, "worker": worker}})
+    world.add_nodes("c", gpus=1)
+    press(browser, f"/jobs/{job.pk}/scale/", replicas=3)
+    world.tick()
+    url = f"/jobs/{job.pk}/variables/?replica={job.attempts.get().replicas.get(node_name='c').pk}"
+
+    assert "has not passed the barrier" in text_of(browser.get(url))
+    world.settle()
+    assert "TF_CONFIG" in text_of(browser.get(url))
+
+
 def test_the_buttons_act_and_are_audited(world, browser):
     job = world.start(**ELASTIC)
     url = job.get_absolute_url()

@@ -52,6 +52,13 @@ def test_a_problem_is_put_on_its_line_and_the_text_is_kept(browser, source, line
     assert not Job.objects.exists()
 
 
+def test_a_problem_that_quotes_markup_shows_it_as_text(browser):
+    html = browser.post("/submit/check/", {"source": f"{SPEC}queue: '`<img src=x>`'\n"}).text
+
+    assert "<code>&lt;img src=x&gt;</code>" in html
+    assert "<img" not in html
+
+
 def test_a_double_click_submits_once_and_an_edit_submits_again(browser):
     sources = [SPEC, SPEC, SPEC.replace("mine", "another")]
 

@@ -1,5 +1,6 @@
 """How pages put numbers, times and states into words."""
 
+import re
 from datetime import datetime
 from typing import Any
 
@@ -7,7 +8,7 @@ from django import template
 from django.templatetags.static import static
 from django.urls import reverse
 from django.utils import timezone
-from django.utils.html import format_html
+from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
 from muster import units
@@ -86,6 +87,12 @@ def badge(state: Any) -> str:
 def plain(text: str) -> str:
     """Text that may quote a log, without the orders that were meant for a terminal."""
     return "\n".join(one_line(line.expandtabs()) for line in text.splitlines())
+
+
+@register.filter
+def with_code(message: str) -> str:
+    """Messages written for a terminal put code between backticks."""
+    return mark_safe(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(message)))
 
 
 @register.filter

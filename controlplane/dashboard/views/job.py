@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -73,7 +74,10 @@ def forecast(request: Request, job_id: int, template: str) -> HttpResponse:
 def variables(request: Request, job_id: int) -> HttpResponse:
     context = job_context(request, visible_job(request, job_id))
     context |= replica_context(request, context["attempt"])
-    if (replica := context["replica"]) and (gang := replica.attempt.gang):
+    replica = context["replica"]
+    gang = replica and replica.attempt.gang
+    # A worker that joins a running gang is not in its cluster spec until it is released.
+    if gang and replica.endpoint in gang.cluster[replica.role]:
         started = launch(gang, replica.member)
         # `$(NAME)` can copy the token into any other value.
         env = {name: value.replace(gang.token, HIDDEN) for name, value in started.env.items()}
@@ -109,7 +113,7 @@ def as_yaml(job: Job, *, short: bool = False) -> str:
 def job_context(request: Request, job: Job) -> dict[str, Any]:
     """What the heading of every tab needs, and the attempt that the query string chooses."""
     latest = job.attempts.defer("cluster_spec").annotate(size=Count("replicas")).order_by("-number")
-    attempts: list[Attempt] = list(latest[:MOST_ATTEMPTS])[::-1]
+    attempts: Sequence[Attempt] = list(latest[:MOST_ATTEMPTS])[::-1]
     attempt = attempts[-1] if attempts else None
     number = understood(Choice(request.GET)).get("attempt")
     if number is not None and not (attempt := job.attempts.filter(number=number).first()):
@@ -128,7 +132,7 @@ def replica_context(request: Request, attempt: Attempt | None) -> dict[str, Any]
     """The replica that the query string chooses; else the one that failed first; else rank 0."""
     if attempt is None:
         return {"replica": None}
-    wanted = understood(Choice(request.GET)).get("replica", attempt.first_failure_id)
+    wanted: Any = understood(Choice(request.GET)).get("replica", attempt.first_failure_id)
     return {
         "replica": attempt.replicas.filter(pk=wanted).first() or attempt.replicas.first(),
         "replicas": [

@@ -43,7 +43,7 @@ def export(request: Request) -> HttpResponse:
     sheet = csv.writer(response)
     sheet.writerow([by, "gpu_hours", *(f"{part}_gpu_hours" for part in MEANINGS), "goodput"])
     for row in _largest_first(totals):
-        hours = (f"{amount.hours:.4f}" for amount in (row, *row.parts))
+        hours = (f"{amount:.4f}" for amount in (row.hours, *(part.hours for part in row.parts)))
         sheet.writerow([_as_text(row.name), *hours, "" if row.goodput is None else f"{row.goodput:.4f}"])
     return response
 
