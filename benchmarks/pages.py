@@ -16,6 +16,7 @@ from statistics import median
 from typing import Any
 
 import django
+from django.core.cache import cache
 from django.core.management import call_command
 from django.db import connection
 from django.test import Client
@@ -81,6 +82,7 @@ def measure(user: Any, path: str) -> dict[str, Any]:
         queries = len(captured)
     wall, cpu = [], []
     for _ in range(REPEATS):
+        cache.clear()
         began, cpu_began = time.perf_counter(), time.process_time()
         client.get(path)
         wall.append(time.perf_counter() - began)
@@ -104,6 +106,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         home = arguments.home or Path(scratch)
         home.mkdir(exist_ok=True)
+        os.environ.pop("REDIS_URL", None)  # its cache is cleared between requests
         os.environ.update(MUSTER_HOME=str(home), DJANGO_SETTINGS_MODULE="controlplane.settings")
         django.setup()
         prepare(arguments)

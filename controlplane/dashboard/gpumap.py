@@ -2,22 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from urllib.parse import quote
 
 from django.urls import reverse
 from django.utils.html import format_html_join
 from django.utils.safestring import SafeString, mark_safe
 
 from controlplane.dashboard.attention import idle_shares
-from muster.units import counted
+from muster.units import listed
 from scheduler.models import Device, DeviceShare, Node, NodeState
 
-_CELLS = {tone: f'<i class="is-{tone}"></i>' for tone in ("used", "warning", "idle", "down")}
+HUES = 8
+
+
+def hue_of(job_id: int) -> str:
+    return f"hue-{job_id % HUES}"
 
 
 def tiles(nodes: Sequence[Node]) -> SafeString:
     """A link to each node, made of its GPUs."""
-    held = set(DeviceShare.objects.filter(held=True).values_list("device", flat=True))
+    holders = dict(
+        DeviceShare.objects.filter(held=True).values_list("device", "placement__replica__attempt__job")
+    )
     wasted = set(idle_shares().values_list("device", flat=True))
     devices = defaultdict(list)
     for node_id, device, disabled in Device.objects.filter(present=True).values_list(
@@ -25,16 +30,17 @@ def tiles(nodes: Sequence[Node]) -> SafeString:
     ):
         devices[node_id].append((device, disabled))
 
-    def tone(node: Node, device: int, disabled: bool) -> str:
-        if device in held and node.state == NodeState.READY:
-            return "warning" if device in wasted else "used"
-        return "down" if disabled or node.closed else "idle"
+    def colour(node: Node, device: int, disabled: bool) -> str:
+        if device in holders and node.state == NodeState.READY:
+            return "is-warning" if device in wasted else hue_of(holders[device])
+        return "is-down" if disabled or node.closed else "is-idle"
 
     rows, base = [], reverse("cluster")
     for node in nodes:
-        tones = [tone(node, *device) for device in devices[node.pk]]
-        used = tones.count("used") + tones.count("warning")
-        label = f"{node}: {node.status}, {used} of {counted(len(tones), 'GPU')} used"
-        rows.append((f"{base}{quote(node.name)}/", label, mark_safe("".join(map(_CELLS.__getitem__, tones)))))
-    # The list below the map serves the keyboard better than a thousand tab stops would.
+        jobs = [holders[device] for device, _ in devices[node.pk] if device in holders]
+        label = f"{node}: {node.status}, {len(jobs)} of {len(devices[node.pk])} GPUs held"
+        label += f" by {listed([f'job {job}' for job in sorted(set(jobs))])}" if jobs else ""
+        cells = "".join(f'<i class="{colour(node, *device)}"></i>' for device in devices[node.pk])
+        rows.append((f"{base}{node}/", label, mark_safe(cells)))
+    # The cards below the map serve the keyboard better than a thousand tab stops would.
     return format_html_join("", '<a href="{0}" aria-label="{1}" data-tip="{1}" tabindex="-1">{2}</a>', rows)

@@ -76,12 +76,13 @@ def test_a_card_shows_a_gpus_holder_utilisation_and_memory(world, browser):
 
 
 def test_a_large_cluster_gets_a_map_of_every_gpu(world, browser):
-    world.add_nodes(*(f"n{number}" for number in range(18))).start(replicas=3, gpu=1)
+    job = world.add_nodes(*(f"n{number}" for number in range(18))).start(replicas=3, gpu=1)
     press(browser, "/nodes/n17/drain/")
 
     html = browser.get("/nodes/").text
 
-    assert [html.count(f'<i class="is-{tone}">') for tone in ("used", "idle", "down")] == [3, 35, 2]
+    assert [html.count(f'<i class="{colour}') for colour in ("hue-", "is-idle", "is-down")] == [3, 35, 2]
+    assert f"2 of 2 GPUs held by job {job.pk}" in html
     assert [node.name for node, _ in browser.get("/nodes/?status=draining").context["cards"]] == ["n17"]
 
 

@@ -198,3 +198,16 @@ def test_only_a_live_job_is_refreshed(world, browser):
 
     cancel(job.pk, actor=world.actor)
     assert 'id="live"' not in browser.get(job.get_absolute_url()).text
+
+
+@pytest.mark.parametrize(("threshold", "place"), [(-1, 1), (3600, 2)])
+def test_only_a_costly_forecast_is_reused(world, browser, monkeypatch, threshold, place):
+    monkeypatch.setattr("controlplane.dashboard.views.job.COSTLY_FORECAST_SECONDS", threshold)
+    monkeypatch.setattr("controlplane.dashboard.views.job.FORECAST_REUSE", 10**9)
+    world.start(replicas=2, gpu=1, priority=9)
+    url = f"/jobs/{world.start(gpu=1).pk}/why/"
+    browser.get(url)
+
+    world.start(gpu=1, priority=1)
+
+    assert f"Place {place} in line" in text_of(browser.get(url))

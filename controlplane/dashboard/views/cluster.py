@@ -23,7 +23,6 @@ from scheduler.models import Device, Node, NodeState
 from scheduler.occupancy import nodes_with_occupancy
 
 CARDS = 12
-HUES = 8
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def with_gpus(nodes: Sequence[Node], user: User) -> list[tuple[Node, list[Gpu]]]
 def _gpu(node: Node, device: Device, names: dict[int, str]) -> Gpu:
     jobs, closed = device.holder_ids, "disabled" if device.disabled else node.closed
     if jobs and node.state == NodeState.READY:
-        css_class = f"hue-{jobs[0] % HUES}"
+        css_class = gpumap.hue_of(jobs[0])
     else:
         css_class = "is-down" if closed else ""
     return Gpu(device, [(job, names.get(job)) for job in jobs], closed, css_class)

@@ -2,11 +2,13 @@
 
 import json
 import shlex
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import yaml
 from django import forms
+from django.core.cache import cache
 from django.db.models import Count, QuerySet
 from django.http import Http404, HttpResponse
 from django.shortcuts import render
@@ -28,6 +30,9 @@ from scheduler.models import DeviceShare, Preemption
 MOST_ATTEMPTS = 30
 REPLICAS_A_PAGE = 32
 LOG_LINES = 20
+# On a large cluster a forecast takes seconds. It is then reused for this many times as long as it took,
+# so that open pages cannot crowd out the scheduler.
+COSTLY_FORECAST_SECONDS, FORECAST_REUSE = 0.2, 50
 SECRET_VARIABLE = "MUSTER_ATTEMPT_TOKEN"
 HIDDEN = "(hidden)"
 TABS = {
@@ -67,7 +72,13 @@ def overview(request: Request, job_id: int) -> HttpResponse:
 def forecast(request: Request, job_id: int, template: str) -> HttpResponse:
     """Fetched apart from the pages that show it, because it runs the scheduling policy many times."""
     job = visible_job(request, job_id)
-    return render(request, template, {"job": job, "answer": explain.why(job)})
+    key = f"forecast:{job.key}:{job.attempt_count}:{job.priority}"
+    if (answer := cache.get(key)) is None:
+        began = time.thread_time()
+        answer = explain.why(job)
+        if (cost := time.thread_time() - began) > COSTLY_FORECAST_SECONDS:
+            cache.set(key, answer, FORECAST_REUSE * cost)
+    return render(request, template, {"answer": answer})
 
 
 @require_safe
