@@ -28,8 +28,8 @@ def count_replicas(jobs: Iterable[Job]) -> dict[int, Counts]:
     counts: dict[int, Counts] = {job.pk: defaultdict(Counter) for job in jobs}
     latest = Replica.objects.filter(attempt__job__in=counts, attempt__number=F("attempt__job__attempt_count"))
     tallies = {name: Count("pk", filter=condition) for name, condition in _TALLIES.items()}
-    for row in latest.order_by().values("attempt__job", "role").annotate(**tallies):
-        counts[row["attempt__job"]][row["role"]].update({name: row[name] for name in _TALLIES})
+    for job_id, role, *numbers in latest.order_by().values_list("attempt__job", "role").annotate(**tallies):
+        counts[job_id][role].update(dict(zip(_TALLIES, numbers, strict=True)))
     return counts
 
 

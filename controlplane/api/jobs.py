@@ -78,7 +78,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
 
     def get_queryset(self) -> QuerySet[Job]:
         jobs = Job.objects.visible_to(self.user).kept()
-        return jobs.select_related("owner", "queue").defer("source").order_by("-id")
+        return jobs.select_related("owner", "queue").order_by("-id")
 
     def get_parsers(self) -> list[Any]:
         submitting = self.request is not None and not self.detail

@@ -36,8 +36,10 @@ class KubeflowStatusSerializer(serializers.Serializer[Any]):
 
 
 class JobListSerializer(serializers.ListSerializer[Any]):
+    """Counts the replicas of all its jobs in one query."""
+
     def to_representation(self, data: Any) -> Any:
-        self.context["replica_counts"] = count_replicas(data)
+        self.counts = count_replicas(data)
         return super().to_representation(data)
 
 
@@ -64,7 +66,7 @@ class JobSerializer(serializers.ModelSerializer[Job]):
 
     @extend_schema_field(KubeflowStatusSerializer)
     def get_status(self, job: Job) -> dict[str, Any]:
-        counts = self.context.get("replica_counts") or count_replicas([job])
+        counts = self.parent.counts if isinstance(self.parent, JobListSerializer) else count_replicas([job])
         return dict(self._status.to_representation(kubeflow_status(job, counts[job.pk])))
 
     @cached_property

@@ -29,7 +29,13 @@ class Mpi(Framework):
                 "I_MPI_HYDRA_BOOTSTRAP": "rsh",
                 "I_MPI_HYDRA_BOOTSTRAP_EXEC": agent,
             },
-            "mpich": {"HYDRA_HOST_FILE": hostfile, "HYDRA_LAUNCHER": "rsh", "HYDRA_LAUNCHER_EXEC": agent},
+            "mpich": {
+                "HYDRA_HOST_FILE": hostfile,
+                "HYDRA_LAUNCHER": "rsh",
+                "HYDRA_LAUNCHER_EXEC": agent,
+                # Else ranks would get the launcher's CUDA_VISIBLE_DEVICES in place of their worker's.
+                "HYDRA_ENV": "none",
+            },
         }
         variables = by_implementation[_options(gang.spec).implementation]
         if gang.spec.kind == "MPIJob" and _options(gang.spec).implementation == "openmpi":

@@ -9,7 +9,7 @@ from typing import Any
 from jobs.frameworks.base import SHELL
 from jobs.manifests.fields import Fields
 from jobs.spec.schema import VariableName
-from jobs.spec.values import Cpu, Gpu, Memory, Text
+from jobs.spec.values import MAX_ARGUMENT_BYTES, Cpu, Gpu, Memory, Text
 from muster.units import format_milli
 
 _RESOURCES: dict[str, tuple[str, Any]] = {
@@ -65,7 +65,10 @@ def read_env(container: Fields, pod_fields: Mapping[str, str]) -> dict[str, str]
                 continue
         if name in env:
             entry.warn("name", f"{name} is given twice, and the last value wins")
-            value = value.replace(f"$({name})", env.pop(name))
+            earlier, itself = env.pop(name), f"$({name})"
+            if value.count(itself) * len(earlier) > MAX_ARGUMENT_BYTES:
+                entry.refuse("value", "expands to more than 128 KiB, which Linux cannot pass on")
+            value = value.replace(itself, earlier)
         env[name] = value
     return env
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jobs.manifests.fields import Fields
+from jobs.spec.placeholders import refuse_placeholders
 
 
 @dataclass
@@ -28,7 +29,9 @@ class Draft:
 
     def neighbour(self, kind: str, name: str) -> dict[str, Any] | None:
         self.used.add((kind, name))
-        return self.neighbours.get((kind, name))
+        document = self.neighbours.get((kind, name))
+        refuse_placeholders(document)
+        return document
 
     def succeed_with(self, role: str, replicas: str = "all") -> None:
         if self.count(role):

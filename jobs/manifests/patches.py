@@ -5,6 +5,8 @@ from typing import Any
 
 from jobs.manifests.fields import Fields
 
+MAX_PATCHES = 100
+
 Mapping = dict[str, Any]
 # The lists whose items Kubernetes matches up, and by which field. Any other list is replaced.
 _MERGE_KEYS = {
@@ -30,7 +32,9 @@ def _are_named(items: Any, key: str) -> bool:
 
 def pod_patches(spec: Fields, jobs: Collection[str]) -> Iterator[tuple[str, Mapping]]:
     """Each patch of a pod template, with the replicated job that it is for."""
-    for place, job, patch in _all_patches(spec):
+    for count, (place, job, patch) in enumerate(_all_patches(spec), start=1):
+        if count > MAX_PATCHES:
+            place.refuse("", f"a TrainJob may have at most {MAX_PATCHES} patches")
         if job in jobs:
             yield job, patch
         else:

@@ -10,7 +10,7 @@ from jobs.manifests.conversion import CONVERTERS, convert
 from jobs.manifests.draft import Draft
 from jobs.manifests.fields import Fields
 from jobs.rehearsal import env_warnings
-from jobs.spec.documents import decode, read_documents, walk
+from jobs.spec.documents import MAX_VALUES, decode, read_documents, walk
 from jobs.spec.errors import WHOLE_SPEC, SpecError, printable
 from jobs.spec.parsing import parse_spec
 from jobs.spec.placeholders import refuse_placeholders
@@ -38,7 +38,7 @@ def read_jobs(source: bytes, overrides: Mapping[str, Any] | None = None) -> list
     """Every job in the file, or a SpecError if any is wrong. `overrides` are top-level fields of a spec."""
     jobs, others = _sort(_unlisted(read_documents(source)))
     neighbours = {_identity(document): document for document in others}
-    read, used = [], set()
+    read, used, borrowed = [], set(), 0
     for number, document in enumerate(jobs, start=1):
         with naming_job(number, len(jobs)):
             refuse_placeholders(document)
@@ -46,6 +46,10 @@ def read_jobs(source: bytes, overrides: Mapping[str, Any] | None = None) -> list
                 draft = Draft(Fields(document), neighbours)
                 read.append((convert(draft, overrides or {}), draft.manifest.warnings()))
                 used |= draft.used
+                # Like an alias, a runtime costs its whole size each time that it is used.
+                borrowed += sum(1 for identity in draft.used for _ in walk(neighbours.get(identity)))
+                if borrowed > MAX_VALUES:
+                    raise SpecError({WHOLE_SPEC: f"its runtimes expand to more than {MAX_VALUES:,} values"})
             else:
                 read.append((parse_spec(_overridden(document, overrides or {})), []))
     skipped, text = [_skipped(*identity) for identity in neighbours if identity not in used], decode(source)

@@ -25,11 +25,18 @@ class JobQuerySet(models.QuerySet["Job"]):
     def visible_to(self, user: Any) -> "JobQuerySet":
         if user.is_superuser:
             return self
-        return self.filter(Q(owner=user) | Q(queue__in=user.queues.all()))
+        # Given an OR, SQLite would fetch and sort all of a member's jobs to list the latest few.
+        return self.exclude(~Q(owner=user), ~Q(queue__in=user.queues.all()))
 
     def kept(self) -> "JobQuerySet":
         """Those whose `keep_for` has not run out."""
         return self.filter(expired=False)
+
+
+class JobManager(models.Manager["Job"]):
+    def get_queryset(self) -> JobQuerySet:
+        # A file may be large, and the scheduler reads every live job on every cycle.
+        return JobQuerySet(self.model, using=self._db).defer("source")
 
 
 class Job(models.Model):
@@ -83,13 +90,15 @@ class Job(models.Model):
     beneficiary = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
     yielded_at = models.DateTimeField(null=True, help_text="When it gave way to `beneficiary`.")
 
-    objects = JobQuerySet.as_manager()
+    objects = JobManager.from_queryset(JobQuerySet)()
 
     class Meta:
         indexes = [
             models.Index(fields=["state", "-id"], name="job_by_state"),
-            # A search by name reads every job, and this is far narrower than the table.
-            models.Index(fields=["state", "expired", "name"], name="job_names"),
+            # Counting, searching and sorting read every job, and this is far narrower than the table.
+            models.Index(
+                fields=["state", "expired", "owner", "queue", "priority", "name"], name="job_listing"
+            ),
         ]
         constraints = [
             models.UniqueConstraint(

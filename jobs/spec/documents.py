@@ -22,6 +22,16 @@ UNFILLED = "a template placeholder was left unfilled"
 
 _TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
 _TOO_MUCH = f"it expands to more than {MAX_VALUES:,} values or {MAX_EXPANDED_TEXT >> 20} MiB"
+_NO_BREAK = "a no-break space, as pasted from a web page, stands where a plain space belongs; retype it"
+_USUAL_CAUSES = {
+    r"^[ -]*\t": "indent with spaces, not tabs",
+    r"\{\{|\{%|\$\{": f"{UNFILLED}, or its value needs quotes",
+    r"^```": "a Markdown fence was copied with the file; remove it",
+}
+_DISTANT_CAUSES = {
+    r"^[ -]*([\w-]+:)?\xa0": _NO_BREAK,
+    r"^\s*//": "a comment starts with #, and JSON has none",
+}
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
@@ -99,11 +109,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> SpecError:
     if "nesting depth" in str(error.problem):  # libyaml reads ahead, and has a limit of its own
         return _refusal(_TOO_DEEP, error.problem_mark)
     for mark in filter(None, (error.problem_mark, error.context_mark)):
-        line = "".join(lines[mark.line : mark.line + 1])
-        if re.match(r"[ -]*\t", line):
-            return _refusal("indent with spaces, not tabs", mark)
-        if re.search(r"\{\{|\{%|\$\{", line):
-            return _refusal(f"{UNFILLED}, or its value needs quotes", mark)
+        for pattern, cause in _USUAL_CAUSES.items():
+            if re.search(pattern, "".join(lines[mark.line : mark.line + 1])):
+                return _refusal(cause, mark)
+    for number, line in enumerate(lines, start=1):  # these two are noticed only on a later line
+        for pattern, cause in _DISTANT_CAUSES.items():
+            if re.search(pattern, line):
+                return _refusal(f"line {number}: {cause}")
     context = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
     return _refusal(f"{error.problem}{context}", error.problem_mark)
 
@@ -177,6 +189,8 @@ class _Builder:
         for key in self._children():
             if not isinstance(key, yaml.ScalarEvent):  # `{{ name }}` is a mapping whose key is a mapping
                 raise _refusal(UNFILLED, key.start_mark)
+            if key.value.startswith("\xa0"):
+                raise _refusal(_NO_BREAK, key.start_mark)
             self._charge(key, 0, len(key.value), depth)
             value = self._build(next(self.events), depth)
             if key.value == "<<" and not key.style:

@@ -62,6 +62,7 @@ class Worker:
         process = subprocess.Popen(
             command,
             shell=True,
+            bufsize=0,
             env=self._environment,
             stdin=pipe,
             stdout=pipe,
@@ -85,7 +86,6 @@ def _feed(channel: wire.Channel, process: subprocess.Popen[bytes], stdin: IO[byt
             with suppress(BrokenPipeError, ValueError):  # the command reads no more
                 if data:
                     stdin.write(data)
-                    stdin.flush()
                 else:
                     stdin.close()
     if process.poll() is None:

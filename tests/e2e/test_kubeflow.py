@@ -9,6 +9,9 @@ from tests.support import needs
 from tests.support.cluster import MUSTER, clean_environment
 from tests.support.manifests import as_file, manifest, role
 
+# MPICH looks up the hostfile's names, and tests send nothing off the machine.
+NO_DNS = [{"name": "RES_OPTIONS", "value": "attempts:0"}]
+
 
 def script(text, replicas=1, **fields):
     return role(replicas, command=["sh", "-c", text], **fields)
@@ -76,7 +79,7 @@ def test_a_deadline_ends_a_job(cluster):
 
 def mpi_job(launcher, worker=None, **spec):
     worker = worker or role(2, command=None, resources={"limits": {"nvidia.com/gpu": 1}})
-    return manifest("MPIJob", {"Launcher": script(launcher), "Worker": worker}, **spec)
+    return manifest("MPIJob", {"Launcher": script(launcher, env=NO_DNS), "Worker": worker}, **spec)
 
 
 def test_only_the_jobs_own_launcher_can_run_a_command_in_a_worker(cluster):
@@ -113,6 +116,18 @@ def test_an_mpi_job_is_cancelled_with_its_ranks(cluster):
     cluster.client.cancel(job)
     cluster.await_state(job, "cancelled")
     assert not any(replica["killed"] for replica in cluster.client.attempts(job)[0]["replicas"])
+
+
+def test_a_signal_that_mpirun_forwards_lets_ranks_save(cluster):
+    rank = "trap 'sleep 2; echo saved; exit' USR1; echo ready; while :; do sleep 0.1; done"
+    roles = {"launcher": {"command": [needs.program("mpirun"), "sh", "-c", rank]}, "worker": {"replicas": 2}}
+    job = cluster.client.submit({"framework": "mpi", "termination": {"signal": "SIGUSR1"}, "roles": roles})[
+        "id"
+    ]
+    cluster.await_log(job, "ready", count=2)
+    cluster.client.cancel(job)
+    cluster.await_state(job, "cancelled")
+    assert cluster.logs(job).count("saved") == 2
 
 
 def test_a_workers_own_command_runs_alongside_and_can_fail_the_job(cluster):

@@ -270,6 +270,16 @@ def test_an_mpi_runtime_whose_launcher_does_not_train():
     assert "Flux is not supported" in refusal(document, runtime({"flux": {}}, "node"))
 
 
+def test_what_a_manifest_expands_to_is_bounded():
+    doubling = [{"name": "A", "value": "x"}, *[{"name": "A", "value": "$(A)$(A)"}] * 60]
+    assert "more than 128 KiB" in refusal(tfjob(role(env=doubling)))
+    assert read(tfjob(role(env=doubling[:3]))).spec.roles["worker"].env == {"A": "xxxx"}
+    patches = {"podSpecOverrides": [{"targetJobs": [{"name": "node"}] * 101}]}
+    assert "at most 100 patches" in refusal(train_job(spec=patches))
+    large = runtime({"torch": {}}, "node") | {"status": ["x"] * 60_000}
+    assert "more than 100,000 values" in refusal(large, train_job("mine"), train_job("mine"))
+
+
 SOUND = [
     *(read_documents(path.read_bytes()) for path in EXAMPLES),
     *([train_job("mine", spec=patch), runtime({"mpi": {}}, "launcher", "node")] for patch in PATCHES),
