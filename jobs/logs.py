@@ -8,6 +8,7 @@ from pathlib import Path
 from django.conf import settings
 
 from jobs.models import Replica
+from muster.files import size_of
 
 BLOCK = 256 * 1024
 
@@ -26,10 +27,7 @@ class Log:
         self.path = _job_folder(attempt.job_id) / str(attempt.number) / f"{replica}.{replica.key[:8]}.log"
 
     def size(self) -> int:
-        try:
-            return self.path.stat().st_size
-        except FileNotFoundError:
-            return 0
+        return size_of(self.path)
 
     def write(self, offset: int, data: bytes) -> int:
         """Stores bytes at their own offset, so a resend changes nothing. Returns the size to send from."""

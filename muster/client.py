@@ -109,8 +109,8 @@ class Client:
         # A job submitted between two pages pushes the rest along, so one may come twice.
         return list({job["id"]: job for job in islice(found, limit)}.values())
 
-    def attempts(self, job: int) -> list[Object]:
-        return list(self._pages(f"jobs/{job}/attempts/"))
+    def attempts(self, job: int, *, first: int = 1) -> list[Object]:
+        return list(self._pages(f"jobs/{job}/attempts/", first=first))
 
     def events(self, job: int) -> list[Object]:
         return list(self._pages(f"jobs/{job}/events/"))

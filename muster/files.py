@@ -1,11 +1,32 @@
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
+
+SPARE_BYTES = 8192
 
 
 def write_atomically(path: Path, text: str, *, mode: int = 0o600, durable: bool = False) -> None:
     """Readers see the old content or the new, never a part."""
     _draft(path, text, mode, durable).replace(path)
+
+
+def rewrite(path: Path, text: str) -> None:
+    """Atomic too, given one writer. It works on a full disk, in room that the last call set aside."""
+    spare, data = path.with_name(f".{path.name}.spare"), text.encode()
+    with os.fdopen(os.open(spare, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(data)
+        file.truncate()
+    spare.replace(path)
+    with suppress(OSError), os.fdopen(os.open(spare, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(bytes(len(data) + SPARE_BYTES))
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 def read_or_create(path: Path, text: str, *, mode: int = 0o600) -> str:

@@ -15,7 +15,7 @@ AGENT_HEADER = "muster-agent"
 HEARTBEAT_SECONDS = 5.0
 POLL_SECONDS = 15.0
 CONTAINER = "container"  # the capability of a node that can run an image
-MAX_LOG_BATCH = 1 << 20
+MAX_LOG_BATCH = 512 << 10  # in base64, this still passes a proxy's usual limit of 1 MiB
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
 Key = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]

@@ -11,11 +11,13 @@ from muster.units import about_duration, counted, format_duration
 MAX_BACKOFF_SECONDS = 300
 # How many of each kind a job may suffer without getting any further. Failures are bounded by `retries`.
 BOUNDS = {
-    Setback.START: (3, "failed to start"),
+    Setback.START: (10, "failed to start"),
     Setback.HANG: (3, "hung"),
     Setback.RESTART: (10, "asked for a restart"),
     Setback.NODE: (10, "lost a node"),
 }
+# A job that has never run has no work to protect, and its owner is waiting to hear.
+FIRST_STARTS = 3
 _FINAL = {
     Outcome.SUCCEEDED: JobState.SUCCEEDED,
     Outcome.CANCELLED: JobState.CANCELLED,
@@ -76,13 +78,21 @@ def _giving_up(job: Job, attempt: Attempt, streak: list[Attempt]) -> tuple[str, 
         if job.failures > 1:
             reason = f"Failed {counted(job.failures, 'time')}. Attempt {first.number}: {reason}"
         return reason, first.first_failure.exit_code if first.first_failure else None
-    if attempt.setback == Setback.START and culprit and culprit.refusal and culprit.refusal.code:
-        return attempt.reason, culprit.refusal.code
-    if attempt.setback:
-        bound, what = BOUNDS[Setback(attempt.setback)]
-        if sum(not earlier.progressed for earlier in alike) >= bound:
-            return f"It {what} {bound} times without getting further. {attempt.reason}", None
+    if not attempt.setback:
+        return None
+    bound, what = BOUNDS[Setback(attempt.setback)]
+    if attempt.setback == Setback.START and not _has_run(job):
+        if culprit and culprit.refusal and culprit.refusal.code:
+            return attempt.reason, culprit.refusal.code
+        bound = FIRST_STARTS
+    if sum(not earlier.progressed for earlier in alike) >= bound:
+        return f"It {what} {bound} times without getting further. {attempt.reason}", None
     return None
+
+
+def _has_run(job: Job) -> bool:
+    """If so, a program or path that is missing now is the node's fault, or a mount's."""
+    return job.attempts.exclude(released_at=None).exclude(outcome=Outcome.START_FAILED).exists()
 
 
 def _beyond_retrying(job: Job, reason: str, culprit: Replica) -> tuple[str, int | None] | None:

@@ -28,7 +28,7 @@ def judge(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
         or _loss(replicas)
         or _refusal(replicas)
         or _exit(job, replicas)
-        or _hang(replicas)
+        or _hang(job, replicas)
     )
 
 
@@ -66,9 +66,15 @@ def _progress(replica: Replica) -> Progress:
     return replica.progress or Progress()
 
 
+def _was_evicted(replica: Replica) -> bool:
+    """Its host stopped it without the server's asking."""
+    exit = observation.exit if (observation := replica.observation) else None
+    return bool(exit and (exit.evicted or exit.signalled) and not replica.signalled)
+
+
 def _was_noticed(replica: Replica) -> bool:
-    observation = replica.observation
-    return bool(replica.noticed_at or (observation and observation.exit and observation.exit.evicted))
+    # When one of its processes fails, a launcher signals the others, and they take that for a notice.
+    return _was_evicted(replica) or bool(replica.noticed_at and not _progress(replica).error_is_own)
 
 
 def _completed(replica: Replica) -> bool:
@@ -128,15 +134,24 @@ def _exit(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
 
 
 def _order_of_blame(replica: Replica) -> tuple[Any, ...]:
-    """A rank that raised comes before those that it brought down, even if they were quicker to exit."""
+    """A rank that was evicted, or raised, comes before those that it brought down, however quick."""
     progress = _progress(replica)
-    return not progress.error_is_own, bool(progress.error), replica.ended_at, replica.rank
+    cause = not _was_evicted(replica), not progress.error_is_own, bool(progress.error)
+    return *cause, replica.ended_at, replica.rank
 
 
-def _hang(replicas: Sequence[Replica]) -> Verdict | None:
+def _hang(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
     running = [(replica, replica.observation) for replica in replicas if replica.is_live]
     stalled = [replica for replica, seen in running if seen and seen.stalled_since is not None]
-    if stalled:
+    # Ranks that step together all wait for one that evaluates or saves.
+    busy = [
+        replica
+        for replica, seen in running
+        if seen
+        and seen.stalled_since is None
+        and _progress(replica).phase in ("training", "paused", "saving")
+    ]
+    if stalled and (job.resizes_in_place or not busy):
         slowest = min(stalled, key=lambda replica: _progress(replica).step)
         reason = (
             f"No step for {_idle_time(stalled)}; {slowest.whereabouts} is at step {_progress(slowest).step}."

@@ -63,6 +63,12 @@ class PriorityRequest(serializers.Serializer[Any]):
     priority = serializers.IntegerField(min_value=-(10**9), max_value=10**9)
 
 
+class AttemptQuery(serializers.Serializer[Any]):
+    first = serializers.IntegerField(
+        min_value=1, max_value=2**31 - 1, default=1, help_text="Skip earlier ones."
+    )
+
+
 class ReplicaQuery(serializers.Serializer[Any]):
     role = serializers.CharField()
     index = serializers.IntegerField(min_value=0, max_value=2**31 - 1, default=0)
@@ -177,12 +183,13 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
         job, body = self.get_object(), self.body(ScaleRequest)
         return _shown(actions.scale(job.pk, body["replicas"], role_name=body.get("role"), actor=self.actor))
 
-    @extend_schema(responses=AttemptSerializer(many=True), filters=False)
+    @extend_schema(parameters=[AttemptQuery], responses=AttemptSerializer(many=True), filters=False)
     @action(detail=True)
     def attempts(self, request: Request, pk: str) -> Response:
         """The restart history, oldest first."""
-        attempts = self.get_object().attempts.select_related("first_failure__attempt")
-        return self.page(attempts.prefetch_related("replicas"), AttemptSerializer)
+        attempts = self.get_object().attempts.filter(number__gte=self.query(AttemptQuery)["first"])
+        attempts = attempts.select_related("first_failure__attempt").prefetch_related("replicas")
+        return self.page(attempts, AttemptSerializer)
 
     @extend_schema(responses=EventSerializer(many=True), filters=False)
     @action(detail=True)

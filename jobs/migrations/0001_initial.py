@@ -96,7 +96,7 @@ class Migration(migrations.Migration):
                 ('setback', models.CharField(blank=True, choices=[('failure', 'Failure'), ('start', 'Start'), ('hang', 'Hang'), ('restart', 'Restart'), ('node', 'Node')], max_length=16)),
                 ('progressed', models.BooleanField(default=False, help_text='It left work that the next attempt builds on.')),
                 ('winding_down', models.BooleanField(default=False, help_text='Part of it has finished, so it is not resized.')),
-                ('dropouts', models.PositiveIntegerField(default=0, help_text='Workers whose failure it has outlived.')),
+                ('dropouts', models.PositiveIntegerField(default=0, help_text='Workers that have failed since its last save.')),
                 ('step_seconds', models.FloatField(null=True)),
                 ('first_step_at', models.DateTimeField(null=True)),
                 ('sampled_at', models.DateTimeField(null=True)),
@@ -209,7 +209,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name='job',
-            index=models.Index(fields=['state', 'expired', 'name'], name='job_names'),
+            index=models.Index(fields=['state', 'expired', 'owner', 'queue', 'priority', 'name'], name='job_listing'),
         ),
         migrations.AddConstraint(
             model_name='job',

@@ -44,7 +44,9 @@ class Attempt(models.Model):
     winding_down = models.BooleanField(
         default=False, help_text="Part of it has finished, so it is not resized."
     )
-    dropouts = models.PositiveIntegerField(default=0, help_text="Workers whose failure it has outlived.")
+    dropouts = models.PositiveIntegerField(
+        default=0, help_text="Workers that have failed since its last save."
+    )
 
     step_seconds = models.FloatField(null=True)
     first_step_at = models.DateTimeField(null=True)

@@ -10,7 +10,7 @@ from muster import __version__
 from muster.agent.connection import Connection
 from muster.agent.drivers.base import Driver
 from muster.agent.shipping import LogShipper
-from muster.errors import MusterError, UnreachableError
+from muster.errors import MusterError
 from muster.protocol import HEARTBEAT_SECONDS, LeaveCause, Leaving, Observation, Order, Reading, Report, Stage
 from muster.transport import ApiError
 
@@ -18,6 +18,8 @@ from muster.transport import ApiError
 LOOK_SECONDS = 0.5
 PROGRESS_SECONDS = 2.0
 MAX_RETRY_SECONDS = 3.0
+# How long a doomed machine waits for the server to hear of it.
+PERMISSION_SECONDS = 3.0
 logger = logging.getLogger(__name__)
 
 
@@ -67,6 +69,9 @@ class Agent:
         """Tells the server that these nodes are about to go, or no longer are."""
         self._leaving = leaving
         self._driver.wake()
+        timer = threading.Timer(PERMISSION_SECONDS, self._stop_all_if_unheard)
+        timer.daemon = True
+        timer.start()
 
     def note_readings(self, readings: list[Reading]) -> None:
         """They go with the next report."""
@@ -77,15 +82,15 @@ class Agent:
             observations = self._driver.observe()
         try:
             behind = self._shipper.ship({seen.key: self._driver.log_path(seen.key) for seen in observations})
-            # A replica's last lines reach the server before its exit does.
-            self._report([_exit_withheld(seen) if seen.key in behind else seen for seen in observations])
-            shipped = [seen for seen in observations if seen.key not in behind]
-        except UnreachableError:
-            self._report(observations)  # a server whose log disk is full can still be told of exits
+        except (MusterError, OSError):
+            self._report(observations)  # logs that will not go must not make the node look dead
             raise
+        # A replica's last lines reach the server before its exit does.
+        self._report([_exit_withheld(seen) if seen.key in behind else seen for seen in observations])
         with self._lock:
-            for seen in shipped:
-                if seen.stage.is_over and self._orders is not None and seen.key not in self._orders:
+            for seen in observations:
+                done = seen.stage.is_over and seen.key not in behind
+                if done and self._orders is not None and seen.key not in self._orders:
                     self._driver.forget(seen.key)
         if not behind:
             self._driver.wait(LOOK_SECONDS if observations else HEARTBEAT_SECONDS / 2)
@@ -118,8 +123,10 @@ class Agent:
                     digest = desired.digest
                 failures = 0
             except Exception as error:
-                if not isinstance(error, MusterError):  # those the reporting loop meets and logs too
+                if not isinstance(error, MusterError):
                     logger.exception("Could not carry out the server's orders")
+                elif failures == 10:  # one that passes, the reporting loop meets and logs too
+                    logger.warning("No orders are coming: %s", error)
                 failures += 1
                 self._back_off(failures)
 
@@ -129,6 +136,10 @@ class Agent:
                 self._orders = {order.key: order for order in orders}
                 self._driver.apply(orders)
         self._driver.wake()
+
+    def _stop_all_if_unheard(self) -> None:
+        if self._reported is None or self._reported.leaving != self._leaving:
+            self._stop_all_if_doomed()
 
     def _stop_all_if_doomed(self) -> None:
         """A machine's last minutes must not be spent waiting for the server's permission to save."""
@@ -143,6 +154,8 @@ class Agent:
 
 
 def _exit_withheld(seen: Observation) -> Observation:
+    if seen.refusal and not seen.registration:
+        return Observation(key=seen.key, stage=Stage.PREPARING)
     return seen.model_copy(update={"stage": Stage.RUNNING, "exit": None}) if seen.exit else seen
 
 

@@ -6,6 +6,7 @@ import re
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from muster.agent.drivers.process.driver import ProcessDriver
 from muster.agent.gpus import discover_gpus, watch_gpus
 from muster.agent.network import Network
 from muster.agent.notices import watch_platform
-from muster.errors import RefusedError
+from muster.errors import RefusedError, UnreachableError
 from muster.files import read_or_create
 from muster.home import claim
 from muster.protocol import DeviceInfo, Inventory, NodeInfo, Store
@@ -78,11 +79,11 @@ def describe_nodes(host: Host) -> list[NodeInfo]:
     nodes = []
     for number in range(host.nodes):
         name = host.name if host.nodes == 1 else f"{host.name}-{number}"
-        count = -(-len(real) // (host.nodes - number)) if host.gpus is None else host.gpus
-        devices, real = real[:count], real[count:]
+        gpus = -(-len(real) // (host.nodes - number)) if host.gpus is None else host.gpus
+        devices, real = real[:gpus], real[gpus:]
         devices += [
             DeviceInfo(uuid=f"SIM-{name}-{index}", model="simulated", simulated=True)
-            for index in range(len(devices), count)
+            for index in range(len(devices), gpus)
         ]
         nodes.append(
             NodeInfo(
@@ -102,7 +103,7 @@ def describe_nodes(host: Host) -> list[NodeInfo]:
 def _find_store(host: Host, connection: Connection) -> Store:
     """The folder that was named, else one that the pool has and this host sees, else one of its own."""
     if host.shared is None:
-        stores = connection.stores(host.pool).stores
+        stores = _pools_stores(host, connection)
         for store in stores:
             with suppress(OSError):
                 if Path(store.path, STORE_MARKER).read_text().strip() == store.id:
@@ -120,3 +121,18 @@ def _find_store(host: Host, connection: Connection) -> Store:
         )
     except OSError as error:
         raise RefusedError(f"Cannot keep checkpoints in {folder}: {error.strerror}.") from None
+
+
+def _pools_stores(host: Host, connection: Connection) -> list[Store]:
+    """A host that has joined before waits for the server, since it may only have booted first."""
+    warned = False
+    while True:
+        try:
+            return connection.stores(host.pool).stores
+        except UnreachableError as error:
+            if not (host.state / "replicas").exists():
+                raise
+            if not warned:
+                logger.warning("%s Trying again.", error)
+            warned = True
+            time.sleep(1)

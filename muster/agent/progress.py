@@ -24,6 +24,7 @@ def read_progress(folder: Path) -> Progress | None:
     return max(each, key=lambda progress: (progress.saved_step or 0, progress.step)).model_copy(
         update={
             "phase": min((progress.phase for progress in each), key=_PHASES.index),
+            "active_at": max(filter(None, (progress.active_at for progress in each)), default=None),
             "notice_at": noticed.notice_at,
             "notice": noticed.notice,
             "error": erring[1].error if erring else None,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from muster.agent.connection import Connection
+from muster.files import size_of
 from muster.protocol import MAX_LOG_BATCH, LogBatch, LogChunk
 
 SMALLEST_SHARE = 16 * 1024
@@ -19,7 +20,7 @@ class LogShipper:
         """Sends one batch, shared fairly. Returns the keys of the logs that the server is still behind on."""
         self._stored = {key: self._stored.get(key, 0) for key in logs}
         self._unwanted &= logs.keys()
-        sizes = {key: _size(path) for key, path in logs.items()}
+        sizes = {key: size_of(path) for key, path in logs.items()}
         if behind := self._behind(sizes):
             share = max(MAX_LOG_BATCH // len(behind), SMALLEST_SHARE)
             chunks = [self._chunk(key, logs[key], share) for key in behind[: MAX_LOG_BATCH // share]]
@@ -40,10 +41,3 @@ class LogShipper:
         with path.open("rb") as file:
             file.seek(self._stored[key])
             return LogChunk(key=key, offset=self._stored[key], data=file.read(limit))
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except FileNotFoundError:
-        return 0

@@ -52,9 +52,12 @@ def follow(
 ) -> Object:
     """Prints logs as they grow, and why the job waits when it does. Returns the job once it has ended."""
     printers: dict[int, _Printer] = {}
+    latest = 1
 
     def catch_up(skip_to_tail: bool) -> None:
-        for each in client.attempts(job_id):
+        nonlocal latest
+        for each in client.attempts(job_id, first=latest):
+            latest = each["number"]
             chosen = [
                 r
                 for r in each["replicas"]

@@ -23,7 +23,9 @@ PRESUMED_PROGRESS_SECONDS = 600
 def end_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica], *, actor: Actor) -> None:
     now = timezone.now()
     verdict = conclude(job, attempt, replicas)
-    ran = (now - attempt.released_at).total_seconds() if attempt.released_at else 0.0
+    # Not until now: it may have ended while the server was down.
+    last_exit = max(replica.ended_at or now for replica in replicas)
+    ran = max((last_exit - attempt.released_at).total_seconds(), 0) if attempt.released_at else 0.0
     move(
         attempt,
         AttemptState.ENDED,

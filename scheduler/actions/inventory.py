@@ -77,6 +77,11 @@ def _claim(node: Node, agent: Agent) -> None:
             raise Conflict(
                 f"Another agent is serving a node named {node}; stop it, or choose another --name."
             )
+        if node.state != NodeState.LOST and node.placements.filter(held=True).exists():
+            raise Conflict(
+                f"Jobs may still be running on {node}. Start this agent with the former one's --state, so "
+                f"that it adopts them; or, if they are gone, run `muster node lost {node}`."
+            )
     Agent.objects.filter(pk=former.pk).update(inventory_digest="")
     node.agent = agent
 

@@ -30,7 +30,7 @@ def note_progress(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> No
     attempt.save(
         update_fields=[
             *("step", "step_seconds", "resumed_step", "checkpoint_step"),
-            *("first_step_at", "sampled_at", "winding_down"),
+            *("first_step_at", "sampled_at", "winding_down", "dropouts"),
         ]
     )
     job.save(update_fields=["checkpoint_step", "save_seconds", "missed_save", "restart_cost", "speeds"])
@@ -50,6 +50,8 @@ def _note_step(job: Job, attempt: Attempt, replica: Replica, progress: Progress)
 
 def _note_save(job: Job, attempt: Attempt, progress: Progress) -> None:
     if progress.saved_step is not None:
+        if progress.saved_step > (attempt.checkpoint_step or 0):
+            attempt.dropouts = 0
         job.checkpoint_step = attempt.checkpoint_step = max(attempt.checkpoint_step or 0, progress.saved_step)
         job.missed_save = False
     # Agreeing on a step takes up to two of them, and then comes the save.

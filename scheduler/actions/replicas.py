@@ -110,12 +110,13 @@ def _end(replica: Replica, seen: Observation, clock: Clock) -> None:
 
 def _record_exit(replica: Replica, exit: Exit, clock: Clock) -> None:
     last_lines = Log(replica).tail(LAST_LINES, LAST_BYTES) if exit.code else ""
+    asked = exit.signalled and replica.state == ReplicaState.STOPPING  # a doomed host signals unasked
     move(
         replica,
         ReplicaState.EXITED,
         exit_code=exit.code,
         signal=exit.signal,
-        signalled=exit.signalled,
+        signalled=asked,
         killed=exit.killed,
         out_of_memory=exit.out_of_memory or bool(not exit.signalled and _OUT_OF_MEMORY.search(last_lines)),
         last_lines=last_lines,

@@ -51,6 +51,18 @@ def test_a_job_outlives_the_server_and_no_log_line_is_lost_or_doubled(own_cluste
     assert (cluster.token, stat.S_IMODE((cluster.home / "client.json").stat().st_mode)) == (token, 0o600)
 
 
+def test_a_host_that_boots_before_the_server_waits_for_it(own_cluster):
+    cluster = own_cluster.up("--nodes", 0)
+    agent = cluster.agent("early")
+    cluster.stop()
+    agent.terminate()
+    agent.wait()
+    cluster.start("again", agent.args)
+    wait_until(lambda: "Trying again" in cluster.output("again"), "the agent to miss the server")
+    cluster.up("--nodes", 0)
+    cluster.await_state(cluster.submit(["true"]), "succeeded")
+
+
 def test_ctrl_c_has_jobs_that_can_save_do_so_and_leaves_the_rest(own_cluster):
     cluster = own_cluster.up("--nodes", 2)
     saver, other = submit_training(cluster, replicas=2), cluster.submit(["sleep", "600"])

@@ -42,7 +42,8 @@ def test_unsaved_steps_are_training_until_they_are_lost(world, job):
 
 def test_the_time_after_the_last_step_of_a_hang_is_hung(world, job):
     report(world, job, active_at=time.monotonic() - 200)
-    world.tell(world.replicas(job)[0], stalled_since=time.monotonic() - 200)
+    for replica in world.replicas(job):
+        world.tell(replica, stalled_since=time.monotonic() - 200)
     world.finish_stop(job)
     assert parts(job)["hung"] == pytest.approx(800, abs=SLACK)
 

@@ -181,6 +181,17 @@ def test_a_node_belongs_to_one_token_and_one_live_agent(world):
     assert (twin.node.agent, twin.node.state) == (twin.row, "ready")
 
 
+def test_an_agent_with_new_state_does_not_take_over_gpus_that_may_be_in_use(world):
+    world.add_nodes("a").start(gpu=2)
+    twin = ScriptedAgent("a", 2)
+    world.silence("a", 60)
+    with pytest.raises(Conflict, match="muster node lost a"):
+        twin.report()
+    nodes.declare_lost(twin.node, actor=world.actor)
+    twin.report()
+    assert (twin.node.agent, twin.node.state) == (twin.row, "ready")
+
+
 def test_one_gpu_cannot_be_in_two_nodes(world):
     twin = ScriptedAgent("b", 0)
     devices = world.add_nodes("a").agents["a"].inventory.nodes[0].devices

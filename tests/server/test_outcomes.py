@@ -174,6 +174,50 @@ def test_the_notice_that_survivors_get_does_not_excuse_a_crash(world):
     assert world.finish_stop(job, 42).state == "failed"
 
 
+def test_a_launchers_signal_to_the_siblings_of_a_crashed_rank_is_no_notice(world):
+    job = world.start()
+    (replica,) = world.replicas(job)
+    world.progress(replica, notice_at=time.monotonic(), notice="SIGTERM", error="boom", error_is_own=True)
+    world.exit(replica, 1)
+    assert world.outcomes(job) == ["failed"]
+
+
+def test_a_host_that_shuts_down_spends_no_retry_though_its_peer_exits_first(world):
+    job = world.start(replicas=2, gpu=2)
+    peer, evicted = world.replicas(job)
+    world.progress(peer, error="connection reset", error_is_own=True)
+    world.exit(peer, 1, ago=0.01)
+    world.exit(evicted, 143, evicted=True)
+    assert (world.outcomes(job), world.reload(job).failures) == (["preempted"], 0)
+
+
+@pytest.mark.parametrize("code", [0, 42, 143])
+def test_a_replica_that_its_doomed_host_stopped_unasked_is_preempted(world, code):
+    job = world.start()
+    world.exit(world.replicas(job)[0], code, signalled=True)
+    assert (world.reload(job).state, world.outcomes(job)) == ("queued", ["preempted"])
+
+
+def test_time_after_the_last_exit_is_not_running_time(world):
+    job = world.start()
+    world.age(job, 1000)
+    world.exit(world.replicas(job)[0], 42, ago=900)
+    assert world.reload(job).run_seconds == pytest.approx(100, abs=30)
+
+
+@pytest.mark.parametrize("phase", ["paused", "saving", "training"])
+def test_a_rank_that_waits_for_a_busy_one_is_not_hung(world, phase):
+    job = world.start(replicas=2, gpu=2)
+    busy, waiting = world.replicas(job)
+    world.progress(busy, phase=phase)
+    world.progress(waiting)
+    world.tell(waiting, stalled_since=time.monotonic())
+    assert world.reload(job).state == "running"
+    world.progress(busy)
+    world.tell(busy, stalled_since=time.monotonic())
+    assert job.attempts.get().stop_cause == "hung"
+
+
 def test_restarts_without_progress_are_bounded(world):
     job = world.start()
     for _ in range(10):

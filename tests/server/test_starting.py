@@ -129,6 +129,19 @@ def test_a_start_that_is_the_jobs_fault_is_not_tried_again(world):
     assert (job.state, job.exit_code, job.attempt_count) == ("failed", 127, 1)
 
 
+def test_a_job_that_has_run_outlives_a_node_that_lacks_its_program(world):
+    job = world.add_nodes("a").start()
+    world.crash(job, 42)
+    for _ in range(4):
+        type(job).objects.update(not_before=None)
+        world.tick()
+        world.agents["a"].obey()
+        refusal = Refusal(message="command not found", code=127)
+        world.tell(world.replicas(job)[0], stage=Stage.REFUSED, refusal=refusal)
+    world.skip_backoff()
+    assert world.outcomes(job) == ["preempted", *["start_failed"] * 4, None]
+
+
 def test_a_job_that_could_never_fit_is_refused_unless_it_waits_for_nodes(world):
     world.add_nodes("a", gpus=8)
     with pytest.raises(SpecError, match=r"12.*8.*wait_for_nodes"):

@@ -13,6 +13,7 @@ from muster.agent.drivers.process.workspace import Download, JobFaultError, Work
 from muster.agent.network import Network
 from muster.agent.progress import read_progress, stalled_since
 from muster.errors import MusterError, UnreachableError
+from muster.files import size_of
 from muster.protocol import Inventory, Launch, Observation, Order, Refusal, Registration, Stage
 
 
@@ -60,8 +61,14 @@ class ProcessDriver:
                 threading.Thread(
                     target=self._prepare, args=(order, folder), name="prepare", daemon=True
                 ).start()
+        failures = []
         for folder in self._folders.values():
-            self._update_brief(folder)
+            try:
+                self._update_brief(folder)
+            except OSError as error:  # the others must still get their orders
+                failures.append(error)
+        if failures:
+            raise failures[0]
 
     def observe(self) -> list[Observation]:
         return [self._observe(folder) for folder in self._folders.values()]
@@ -119,7 +126,8 @@ class ProcessDriver:
             termination=order.termination,
             watch=order.watch,
         )
-        folder.write_brief(brief)
+        with self._briefing:
+            folder.write_brief(brief)
         self._update_brief(folder)  # its order may have been withdrawn meanwhile
         self._spawner.spawn(folder)
 
@@ -181,7 +189,7 @@ class ProcessDriver:
     def _silent_since(self, folder: ReplicaFolder, timeout: float | None, now: float) -> float | None:
         if timeout is None:
             return None
-        size = folder.log.stat().st_size
+        size = size_of(folder.log)
         last_size, since = self._output.get(folder.key, (None, now))
         if size != last_size:
             self._output[folder.key] = (size, now)

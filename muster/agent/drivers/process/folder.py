@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from muster.files import write_atomically
+from muster.files import rewrite
 from muster.protocol import Exit, Launch, Message, Refusal, Stage, Stop, Watch
 
 M = TypeVar("M", bound=Message)
@@ -56,14 +56,14 @@ class ReplicaFolder:
         return self._read("brief.json", Brief)
 
     def write_brief(self, brief: Brief) -> None:
-        write_atomically(self.path / "brief.json", brief.model_dump_json())
+        rewrite(self.path / "brief.json", brief.model_dump_json())
         ring(self.bell)
 
     def read_status(self) -> Status | None:
         return self._read("status.json", Status)
 
     def write_status(self, status: Status) -> None:
-        write_atomically(self.path / "status.json", status.model_dump_json())
+        rewrite(self.path / "status.json", status.model_dump_json())
         ring(self.agent_bell)
 
     def lock(self) -> int | None:

@@ -1,0 +1,108 @@
+"""The agent's loops, with real supervisors, against a server that misbehaves."""
+
+import errno
+import os
+import subprocess
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from muster import protocol
+from muster.agent.agent import Agent
+from muster.agent.drivers.process.driver import ProcessDriver
+from muster.agent.network import named_network
+from muster.transport import ApiError
+from tests.support.cluster import Cluster
+from tests.support.waiting import wait_until
+
+KEY = "1" * 32
+STOP = protocol.Stop(signal="SIGTERM", grace=60)
+
+
+class Server:
+    """Stands in for the connection. It refuses all logs, as a proxy with a small body limit would."""
+
+    def __init__(self):
+        self.order = protocol.Order(
+            key=KEY,
+            title="worker-0",
+            node="a",
+            termination=STOP,
+            preparation=protocol.Preparation(folder="1"),
+        )
+        self.seen = None
+        self.changed, self.answering = threading.Event(), threading.Event()
+        self.changed.set()
+        self.answering.set()
+
+    def tell(self, **fields):
+        self.order = self.order.model_copy(update=fields)
+        self.changed.set()
+
+    def await_stage(self, stage):
+        return wait_until(lambda: self.seen and self.seen.stage == stage and self.seen, stage)
+
+    def await_desired(self, _):
+        self.changed.wait()
+        self.changed.clear()
+        return protocol.Desired(digest="", orders=[self.order])
+
+    def report(self, report):
+        self.answering.wait()
+        self.seen = next(iter(report.replicas), None)
+
+    def send_logs(self, _):
+        raise ApiError(413, "Too large.")
+
+
+@contextmanager
+def running(script, state):
+    server, store = Server(), protocol.Store(id=KEY, path=str(state / "store"))
+    inventory = protocol.Inventory(pool="default", store=store, nodes=[])
+    agent = Agent(server, ProcessDriver(state, inventory, named_network("127.0.0.1"), download=None))
+    thread = threading.Thread(target=agent.run, daemon=True)
+    thread.start()
+    try:
+        server.await_stage("held")
+        server.tell(launch=protocol.Launch(command=["sh", "-c", script], env={}))
+        server.await_stage("running")
+        yield server, agent
+    finally:
+        server.answering.set()
+        agent.stop()
+        thread.join()
+        Cluster.kill_replicas(state)
+
+
+def test_logs_that_the_server_refuses_do_not_silence_the_agent(tmp_path):
+    with running("echo hello; exec sleep 600", tmp_path) as (server, _):
+        wait_until((tmp_path / "replicas" / KEY / "log").read_text, "its output")
+        server.tell(stop=STOP)
+        assert server.await_stage("exited").exit.code == 143
+
+
+def test_a_doomed_host_gives_notice_though_the_server_hangs(tmp_path):
+    script = f"trap 'touch {tmp_path}/saved; exit' TERM; touch {tmp_path}/ready; sleep 600 & wait"
+    with running(script, tmp_path) as (server, agent):
+        wait_until((tmp_path / "ready").exists, "the trap")
+        server.answering.clear()
+        agent.announce(protocol.Leaving(cause="platform", detail="spot"))
+        wait_until((tmp_path / "saved").exists, "the notice")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path]
+    if os.geteuid() or subprocess.run(mount, check=False).returncode:
+        pytest.skip("needs root, to mount a small disk")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_job_can_be_stopped_on_a_full_disk(small_disk):
+    with running("exec sleep 600", small_disk) as (server, _):
+        with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+            (small_disk / "filler").write_bytes(bytes(8 << 20))
+        server.tell(stop=STOP)
+        assert server.await_stage("exited").exit.signalled
