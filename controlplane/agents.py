@@ -19,6 +19,7 @@ from jobs.uploads import upload_path
 from muster import protocol
 from scheduler.actions.inventory import NotYours
 from scheduler.doorbell import doorbell
+from scheduler.errands import receive_answer
 from scheduler.models import Agent
 from scheduler.orders import desired_unless, may_download
 from scheduler.reports import known_stores, receive_logs, receive_report
@@ -35,6 +36,7 @@ async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
             ("GET", "stores"): call.stores,
             ("POST", "report"): call.report,
             ("POST", "logs"): call.logs,
+            ("POST", "answer"): call.answer,
             ("GET", "desired"): call.desired,
             ("GET", "code"): call.code,
         }
@@ -87,6 +89,11 @@ class _Call:
     async def logs(self) -> None:
         batch = protocol.LogBatch.model_validate_json(await bare.read_body(self._receive))
         await self._reply(await in_database(receive_logs, self._known, batch))
+
+    async def answer(self) -> None:
+        answer = protocol.Answer.model_validate_json(await bare.read_body(self._receive))
+        await asyncio.to_thread(receive_answer, self._agent.pk, answer)
+        await self._reply(None)
 
     async def desired(self) -> None:
         desired, agent = None, self._agent

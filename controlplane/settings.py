@@ -46,12 +46,14 @@ if not (MUSTER_SCHEDULING.first_band and MUSTER_SCHEDULING.ageing):
     raise RefusedError("MUSTER_FIRST_BAND and MUSTER_AGEING must be longer than 0s.")
 if MUSTER_POLICY not in POLICIES:
     raise RefusedError(f"MUSTER_POLICY must be one of {', '.join(POLICIES)}.")
+MUSTER_WEBHOOK_HOSTS = env.list("MUSTER_WEBHOOK_HOSTS", default=[])
 REDIS_URL = env.str("REDIS_URL", "")
 
 DEBUG = False
 SECRET_KEY = env.str("SECRET_KEY", "") or SimpleLazyObject(
     lambda: read_or_create(make_home() / "secret-key", secrets.token_urlsafe(50))
 )
+SECRET_KEY_FALLBACKS = env.list("SECRET_KEY_FALLBACKS", default=[])
 # Nothing answers without credentials, so a forged Host header gains nothing.
 ALLOWED_HOSTS = env.list("ALLOWED_HOSTS", default=["*"])
 CSRF_TRUSTED_ORIGINS = env.list("CSRF_TRUSTED_ORIGINS", default=[])

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from jobs.spec.schema import JobSpec
 
@@ -18,6 +19,12 @@ def split_endpoint(address: str) -> tuple[str, str]:
     return host.strip("[]"), port
 
 
+class ArrayPlace(NamedTuple):
+    array: int
+    position: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Gang:
     job: int
@@ -27,6 +34,7 @@ class Gang:
     agreement: str  # where rank 0 serves step agreement
     token: str
     longest_grace: float
+    in_array: ArrayPlace | None = None
 
     @cached_property
     def size(self) -> int:
@@ -57,3 +65,4 @@ class Member:
     devices: tuple[str, ...]
     checkpoint_dir: str
     output_dir: str
+    threads: int | None = None

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from jobs.frameworks import FRAMEWORKS
 from jobs.frameworks.base import Variables
-from jobs.gang import Gang, Member
+from jobs.gang import ArrayPlace, Gang, Member
 from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.spec.values import MAX_ARGUMENT_BYTES
-from muster.protocol import Launch, Preparation
+from muster.protocol import Environment, Launch, Preparation
 
 MAX_EXPANDED_BYTES = 2 << 20
 _REFERENCE = re.compile(r"\$\$|\$\(([^()$]*)\)")
@@ -17,11 +17,17 @@ _REFERENCE = re.compile(r"\$\$|\$\(([^()$]*)\)")
 
 def launch(gang: Gang, member: Member) -> Launch:
     framework = FRAMEWORKS[gang.spec.framework]
+    assigned = assigned_variables(gang, member)
+    threads = {"OMP_NUM_THREADS": member.threads} if member.threads else {}
     env, command = _expand_role(
-        gang.spec, member.role, assigned_variables(gang, member), framework.defaults(gang, member)
+        gang.spec, member.role, assigned, {**threads, **framework.defaults(gang, member)}
     )
     return Launch(
-        command=command, env=env, files=framework.files(gang, member), free_port=not framework.binds_held_port
+        command=command,
+        env=env,
+        assigned=list(assigned),
+        files=framework.files(gang, member),
+        free_port=not framework.binds_held_port,
     )
 
 
@@ -30,13 +36,8 @@ def assigned_variables(gang: Gang, member: Member) -> dict[str, str]:
     framework = FRAMEWORKS[gang.spec.framework]
     termination = gang.spec.termination
     own = {
-        "MUSTER_JOB": gang.job,
-        "MUSTER_ATTEMPT": gang.attempt,
-        "MUSTER_ROLE": member.role,
-        "MUSTER_INDEX": member.index,
-        "MUSTER_RANK": member.rank,
+        **identity(gang.job, gang.attempt, member, gang.in_array),
         "MUSTER_WORLD_SIZE": gang.size,
-        "MUSTER_NODE": member.node,
         "MUSTER_HOST": gang.host(member),
         "MUSTER_CLUSTER": gang.cluster_json,
         "MUSTER_CHECKPOINT_DIR": member.checkpoint_dir,
@@ -47,22 +48,46 @@ def assigned_variables(gang: Gang, member: Member) -> dict[str, str]:
         "MUSTER_SIGNAL": termination.signal,
         "MUSTER_GRACE": termination.grace,
         "MUSTER_RESTART_CODE": termination.restart_code,
-        "CUDA_VISIBLE_DEVICES": ",".join(member.devices),
     }
     return _as_text({**own, **framework.environment(gang, member)})
 
 
-def preparation(spec: JobSpec, role: str, folder: str) -> Preparation:
-    """What an agent can check before the barrier: all that does not depend on the cluster spec."""
-    env, command = _expand_role(spec, role, {}, {})
+def identity(job: int, attempt: int, member: Member, in_array: ArrayPlace | None) -> dict[str, str]:
+    """The variables that are known before the barrier."""
+    own = {
+        "MUSTER_JOB": job,
+        "MUSTER_ATTEMPT": attempt,
+        "MUSTER_ROLE": member.role,
+        "MUSTER_INDEX": member.index,
+        "MUSTER_RANK": member.rank,
+        "MUSTER_NODE": member.node,
+        "CUDA_VISIBLE_DEVICES": ",".join(member.devices),
+    }
+    if in_array:
+        own |= zip(("MUSTER_ARRAY", "MUSTER_ARRAY_INDEX", "MUSTER_ARRAY_SIZE"), in_array, strict=True)
+    return _as_text(own)
+
+
+def threads_for(cpu_milli: int, gpus: int) -> int | None:
+    """For each of a replica's processes, of which there is usually one for each GPU."""
+    return max(cpu_milli // 1000 // max(gpus, 1), 1) if cpu_milli else None
+
+
+def preparation(spec: JobSpec, role: str, folder: str, known: Mapping[str, str] = {}) -> Preparation:
+    """What an agent can do before the barrier: all that does not depend on the cluster spec."""
+    env, command = _expand_role(spec, role, known, {})
+    settled = {name: value for name, value in env.items() if "$(" not in value}
+    environment = Environment(conda=spec.conda, venv=spec.venv, setup=spec.setup, variables=settled)
     path = env.get("PATH")
-    known = command and "$(" not in command[0] and "$(" not in (path or "")
+    checkable = command and "$(" not in command[0] and "$(" not in (path or "")
     return Preparation(
         folder=folder,
         code=spec.code,
         workdir=None if spec.code else spec.roles[role].workdir or spec.workdir,
-        program=command[0] if known else None,
+        program=command[0] if checkable else None,
         path=path,
+        required_paths=spec.required_paths or [],
+        environment=environment if spec.conda or spec.venv or spec.setup else None,
     )
 
 

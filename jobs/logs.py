@@ -7,6 +7,7 @@ from pathlib import Path
 
 from django.conf import settings
 
+from jobs.masking import Mask
 from jobs.models import Replica
 from muster.files import size_of
 
@@ -29,15 +30,17 @@ class Log:
     def size(self) -> int:
         return size_of(self.path)
 
-    def write(self, offset: int, data: bytes) -> int:
+    def write(self, offset: int, data: bytes, mask: Mask) -> int:
         """Stores bytes at their own offset, so a resend changes nothing. Returns the size to send from."""
         size = self.size()
         if not offset <= size < offset + len(data):
             return size
+        start = max(size - mask.reach, 0)  # a secret may have begun in the last chunk
+        masked = mask(b"".join(self.read(start, size)) + data[size - offset :])
         self.path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            return size + os.pwrite(descriptor, data[size - offset :], size)
+            return max(start + os.pwrite(descriptor, masked, start), size)
         finally:
             os.close(descriptor)
 

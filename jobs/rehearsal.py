@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jobs.gang import ClusterSpec, Gang, Member, endpoint
-from jobs.launch import assigned_variables, launch
+from jobs.gang import ArrayPlace, ClusterSpec, Gang, Member, endpoint
+from jobs.launch import assigned_variables, launch, threads_for
 from jobs.spec.schema import JobSpec
 from muster.units import format_milli
 
@@ -46,6 +46,7 @@ def _example(spec: JobSpec, sizes: Mapping[str, int]) -> tuple[Gang, list[Member
                 devices=tuple(map(str, range(gpus))),
                 checkpoint_dir=f"{_STORE}/checkpoints",
                 output_dir=f"{_STORE}/output",
+                threads=threads_for(spec.roles[role].resources.cpu or 0, gpus),
             )
         )
     gang = Gang(
@@ -56,6 +57,7 @@ def _example(spec: JobSpec, sizes: Mapping[str, int]) -> tuple[Gang, list[Member
         agreement=endpoint(f"{members[0].node}.example", _FIRST_PORT - 1),
         token="example",
         longest_grace=spec.termination.grace,
+        in_array=ArrayPlace(1, 0, spec.array.count) if spec.array else None,
     )
     return gang, members
 

@@ -1,5 +1,6 @@
 """The states of jobs, attempts and replicas, and the one table of legal changes between them."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from django.db import models
@@ -76,6 +77,8 @@ TRANSITIONS: dict[type[models.TextChoices], dict[str, set[str]]] = {
 }
 
 LIVE_JOB_STATES = list(TRANSITIONS[JobState])
+FINAL_JOB_STATES = [state for state in JobState if state not in LIVE_JOB_STATES]
+ACTIVE_JOB_STATES = [JobState.STARTING, JobState.RUNNING, JobState.STOPPING]
 LIVE_REPLICA_STATES = list(TRANSITIONS[ReplicaState])
 UNRELEASED_STATES = [ReplicaState.PENDING, ReplicaState.REGISTERED]
 
@@ -89,10 +92,19 @@ def move(row: Any, to: models.TextChoices, **fields: Any) -> None:
     move_all([row], to, **fields)
 
 
+def sum_up(array: Any, to: JobState, **fields: Any) -> None:
+    """An array's state only reflects its members', so it may go anywhere until it is final."""
+    _move([array], to, dict.fromkeys(LIVE_JOB_STATES, JobState.values), fields)
+
+
 def move_all(rows: list[Any], to: models.TextChoices, **fields: Any) -> None:
+    _move(rows, to, TRANSITIONS[type(to)], fields)
+
+
+def _move(rows: list[Any], to: str, legal: Mapping[str, Collection[str]], fields: dict[str, Any]) -> None:
     for state in {row.state for row in rows}:
         group = [row for row in rows if row.state == state]
-        if to not in TRANSITIONS[type(to)].get(state, ()):
+        if to not in legal.get(state, ()):
             raise Conflict(f"{group[0]} is {state}, so it cannot become {to}")
         unchanged = type(group[0]).objects.filter(pk__in=[row.pk for row in group], state=state)
         if unchanged.update(state=to, **fields) != len(group):

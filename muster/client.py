@@ -1,23 +1,50 @@
-"""The API as Python. Objects are the API's own, as dictionaries."""
+"""The API as Python."""
+
+# What `_call` returns is JSON, whose type is that of the route.
+# mypy: warn-return-any=False
 
 import json
+import math
 import os
-import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
 from itertools import count, islice
+from pathlib import Path
+from secrets import token_hex
 from typing import IO, TYPE_CHECKING, Any, Self, TypedDict, Unpack
 from urllib.parse import quote
 
 from muster.errors import MusterError, UnreachableError
-from muster.home import CLIENT_FILE, home
+from muster.files import write_atomically
+from muster.home import CLIENT_FILE, home, make_home
+from muster.objects import (
+    Answer,
+    Attempt,
+    Event,
+    Finding,
+    Identity,
+    Job,
+    Maintenance,
+    NewToken,
+    Node,
+    Outputs,
+    Preemption,
+    Queue,
+    Secret,
+    Token,
+    Usage,
+)
 from muster.transport import Transport
 
 if TYPE_CHECKING:
     from muster.workdir import Selection
 
-Object = dict[str, Any]
+# A job's id, or its name.
+JobRef = int | str
+# The fields of a spec or a Kubeflow manifest, or the bytes of a YAML or JSON file.
+Spec = Mapping[str, Any] | bytes
 # Called with the stage of an upload, the bytes done and the bytes in all.
 UploadProgress = Callable[[str, int, int], None]
 
@@ -25,6 +52,7 @@ LIVE_STATES = ("queued", "starting", "running", "stopping", "suspended")
 FINAL_STATES = ("succeeded", "failed", "cancelled")
 # A wait rides out a restart of the server.
 PATIENCE_SECONDS = 300.0
+_YAML = {"Content-Type": "application/yaml"}
 
 
 class Overrides(TypedDict, total=False):
@@ -35,8 +63,28 @@ class Overrides(TypedDict, total=False):
     on_host: bool | None
 
 
+class JobFilters(TypedDict, total=False):
+    name: str | None
+    owner: str | None
+    queue: str | None
+    array: int | None  # only this array's members
+    members: bool | None  # False leaves out the members of arrays
+
+
+class LogFilters(TypedDict, total=False):
+    attempt: int | None
+    role: str | None
+    index: int | None
+    replica: int | None  # a replica's id
+    offset: int | None  # bytes to skip, of a single log
+    tail: int | None  # lines from the end of each
+
+
 class Client:
-    """Without arguments it uses MUSTER_URL and MUSTER_TOKEN, else the client.json that `muster up` wrote."""
+    """Without arguments it uses MUSTER_URL and MUSTER_TOKEN, else the client.json that `muster login` wrote.
+
+    Every failure is a `MusterError`: `ApiError` if the server declined, `UnreachableError` if it is down.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         url, token = _locate(url or os.environ.get("MUSTER_URL"), token or os.environ.get("MUSTER_TOKEN"))
@@ -49,168 +97,264 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._transport.close()
 
-    def submit(
-        self,
-        spec: Mapping[str, Any] | bytes,
-        *,
-        idempotency_key: str | None = None,
-        **overrides: Unpack[Overrides],
-    ) -> Object:
-        """`spec` is the fields of a spec or a Kubeflow manifest, or the bytes of a YAML or JSON file.
+    # Submitting
 
-        For a file of several jobs, the answer lists them under `results`.
-        """
-        headers = {
-            "Content-Type": "application/yaml",
-            "Idempotency-Key": idempotency_key or secrets.token_hex(16),
-        }
-        return self._call(
+    def submit(
+        self, spec: Spec, *, idempotency_key: str | None = None, **overrides: Unpack[Overrides]
+    ) -> Job:
+        """Submits a job. Of a file with several, it returns the first; `submit_all` returns them all."""
+        return self.submit_all(spec, idempotency_key=idempotency_key, **overrides)[0]
+
+    def submit_all(
+        self, spec: Spec, *, idempotency_key: str | None = None, **overrides: Unpack[Overrides]
+    ) -> list[Job]:
+        """Submits all the jobs in a file, or none. Repeated with the same key, it returns the same jobs."""
+        headers = {**_YAML, "Idempotency-Key": idempotency_key or token_hex(16)}
+        answer = self._call(
             "POST", "jobs/", content=_encoded(spec), headers=headers, params=_given(**overrides)
         )
+        return list(answer.get("results", [answer]))
 
-    def dry_run(self, spec: Mapping[str, Any] | bytes, **overrides: Unpack[Overrides]) -> Object:
+    def dry_run(self, spec: Spec, **overrides: Unpack[Overrides]) -> Answer:
         """What `why` would say of this job if it were submitted now."""
-        headers = {"Content-Type": "application/yaml"}
         return self._call(
-            "POST", "jobs/dry-run/", content=_encoded(spec), headers=headers, params=_given(**overrides)
+            "POST", "jobs/dry-run/", content=_encoded(spec), headers=_YAML, params=_given(**overrides)
         )
 
-    def source(self, job: int) -> str:
-        """The file that the job was submitted as."""
-        return self._transport.request("GET", f"jobs/{job}/source/").text
+    def upload(self, selection: "Selection | Path | str", progress: UploadProgress = lambda *_: None) -> str:
+        """Sends a directory, but for what it ignores, and returns the digest to submit as `code`."""
+        from muster import archive, workdir
 
-    def why(self, job: int) -> Object:
-        return self._call("GET", f"jobs/{job}/why/")
-
-    def upload(self, selection: "Selection", progress: UploadProgress = lambda *_: None) -> str:
-        """Sends the files that `muster.workdir.select` chose, and returns their digest."""
-        from muster import archive
-
+        chosen = workdir.select(Path(selection)) if isinstance(selection, Path | str) else selection
         with tempfile.TemporaryFile() as file:
-            archive.pack(
-                selection.root, selection.paths, file, lambda done: progress("Packing", done, selection.size)
-            )
+            archive.pack(chosen.root, chosen.paths, file, lambda done: progress("Packing", done, chosen.size))
             size = file.tell()
             headers = {"Content-Type": "application/gzip", "Content-Length": str(size)}
-            return str(
-                self._call("POST", "uploads/", content=_blocks(file, size, progress), headers=headers)[
-                    "digest"
-                ]
-            )
+            answer = self._call("POST", "uploads/", content=_blocks(file, size, progress), headers=headers)
+        return str(answer["digest"])
 
-    def job(self, job: int) -> Object:
-        return self._call("GET", f"jobs/{job}/")
+    # Looking at jobs
+
+    def job(self, job: JobRef) -> Job:
+        """A name means your own live job of that name, else your latest."""
+        if isinstance(job, str):
+            return self._call("GET", "jobs/find/", params={"name": job})
+        return self._call("GET", self._job_path(job))
 
     def jobs(
-        self, *, states: Sequence[str] = (), limit: int | None = None, **filters: str | None
-    ) -> list[Object]:
-        """Newest first. The filters are `name`, `owner` and `queue`."""
+        self, *, states: Sequence[str] = (), limit: int | None = None, **filters: Unpack[JobFilters]
+    ) -> list[Job]:
+        """Newest first."""
         found = self._pages("jobs/", state=list(states), page_size=limit, **filters)
         # A job submitted between two pages pushes the rest along, so one may come twice.
         return list({job["id"]: job for job in islice(found, limit)}.values())
 
-    def attempts(self, job: int, *, first: int = 1) -> list[Object]:
-        return list(self._pages(f"jobs/{job}/attempts/", first=first))
+    def source(self, job: JobRef) -> str:
+        """The file that the job was submitted as."""
+        return self._transport.request("GET", self._job_path(job, "source/")).text
 
-    def events(self, job: int) -> list[Object]:
-        return list(self._pages(f"jobs/{job}/events/"))
+    def why(self, job: JobRef) -> Answer:
+        """Why it waits, its place in line, when it should start, and what would start now."""
+        return self._call("GET", self._job_path(job, "why/"))
 
-    def logs(self, job: int, **filters: str | int | None) -> Iterator[bytes]:
-        """The filters are `attempt`, `role`, `index`, `replica`, `offset` and `tail`."""
-        return self._transport.stream(f"jobs/{job}/logs/", params=_given(**filters))
+    def attempts(self, job: JobRef, *, first: int = 1) -> list[Attempt]:
+        """Its restart history, oldest first."""
+        return list(self._pages(self._job_path(job, "attempts/"), first=first))
 
-    def watch(self, job: int, on_outage: Callable[[MusterError], None] = lambda _: None) -> Iterator[Object]:
+    def events(self, job: JobRef) -> list[Event]:
+        """Everything that has happened to it, oldest first."""
+        return list(self._pages(self._job_path(job, "events/")))
+
+    def logs(self, job: JobRef, **filters: Unpack[LogFilters]) -> Iterator[bytes]:
+        """What it has printed so far, in blocks."""
+        return self._transport.stream(self._job_path(job, "logs/"), params=_given(**filters))
+
+    def outputs(self, job: JobRef) -> Outputs:
+        """The files in its output folder, and those that it wrote into its uploaded directory."""
+        return self._call("GET", self._job_path(job, "outputs/"))
+
+    def fetch_output(self, job: JobRef, path: str, target: Path | str) -> None:
+        """Saves one of those files. `target` appears, or is replaced, only once it is whole."""
+        target = Path(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".partial-{token_hex(4)}")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(self._transport.stream(self._job_path(job, "output/"), params={"path": path}))
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def watch(self, job: JobRef, on_outage: Callable[[MusterError], None] = lambda _: None) -> Iterator[Job]:
         """The job as it is now, again and again, up to and including its final state."""
         current, began = self.job(job), time.monotonic()
+        job_id = current["id"]
         yield current
         while current["state"] not in FINAL_STATES:
             time.sleep(min(0.05 + (time.monotonic() - began) / 50, 0.5))
-            yield (current := patiently(lambda: self.job(job), on_outage))
+            yield (current := patiently(lambda: self.job(job_id), on_outage))
 
-    def wait(self, job: int, timeout: float | None = None) -> Object:
+    def wait(self, job: JobRef, timeout: float | None = None) -> Job:
         """The job, once it has ended. Raises TimeoutError."""
-        began = time.monotonic()
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         for current in self.watch(job):
-            if (
-                current["state"] not in FINAL_STATES
-                and timeout is not None
-                and time.monotonic() - began > timeout
-            ):
-                raise TimeoutError(f"Job {job} is still {current['state']}. {current['reason']}")
+            if current["state"] not in FINAL_STATES and time.monotonic() > deadline:
+                raise TimeoutError(f"Job {current['id']} is still {current['state']}. {current['reason']}")
         return current
 
-    def cancel(self, job: int, *, force: bool = False) -> Object:
-        return self._call("POST", f"jobs/{job}/cancel/", json={"force": force})
+    def preemptions(self, *, job: JobRef | None = None) -> list[Preemption]:
+        """Those of one job, or of all that you may see."""
+        return list(self._pages("preemptions/", job=job and self._id(job)))
 
-    def preempt(self, job: int) -> Object:
-        return self._call("POST", f"jobs/{job}/preempt/")
+    def usage(self, by: str = "user", *, job: JobRef | None = None, since: str | None = None) -> list[Usage]:
+        """GPU-seconds, summed by `job`, `user`, `queue` or `node`."""
+        return list(self._pages("usage/", by=by, job=job and self._id(job), since=since))
 
-    def suspend(self, job: int) -> Object:
-        return self._call("POST", f"jobs/{job}/suspend/")
+    # Changing jobs
 
-    def resume(self, job: int) -> Object:
-        return self._call("POST", f"jobs/{job}/resume/")
+    def cancel(self, job: JobRef, *, force: bool = False) -> Job:
+        """Ends it; with `force`, with no grace."""
+        return self._call("POST", self._job_path(job, "cancel/"), json={"force": force})
 
-    def scale(self, job: int, replicas: int | None, *, role: str | None = None) -> Object:
-        """None hands the size back to the scheduler."""
-        return self._call("POST", f"jobs/{job}/scale/", json={"replicas": replicas, **_given(role=role)})
+    def preempt(self, job: JobRef) -> Job:
+        """Lets it save, then puts it back in line."""
+        return self._call("POST", self._job_path(job, "preempt/"))
 
-    def set_priority(self, job: int, priority: int) -> Object:
-        return self._call("POST", f"jobs/{job}/priority/", json={"priority": priority})
+    def suspend(self, job: JobRef) -> Job:
+        """Lets it save, then keeps it out of line."""
+        return self._call("POST", self._job_path(job, "suspend/"))
 
-    def preemptions(self, *, job: int | None = None) -> list[Object]:
-        return list(self._pages("preemptions/", job=job))
+    def resume(self, job: JobRef) -> Job:
+        """Puts a suspended job back in line."""
+        return self._call("POST", self._job_path(job, "resume/"))
 
-    def usage(self, by: str = "user", *, job: int | None = None, since: str | None = None) -> list[Object]:
-        return list(self._pages("usage/", by=by, job=job, since=since))
+    def scale(self, job: JobRef, replicas: int | None, *, role: str | None = None) -> Job:
+        """Pins it at a size. None hands the size back to the scheduler."""
+        return self._call(
+            "POST", self._job_path(job, "scale/"), json={"replicas": replicas, **_given(role=role)}
+        )
 
-    def queues(self) -> list[Object]:
+    def set_priority(self, job: JobRef, priority: int) -> Job:
+        """Higher goes first."""
+        return self._call("POST", self._job_path(job, "priority/"), json={"priority": priority})
+
+    def extend(self, job: JobRef, seconds: float) -> Job:
+        """Adds to its time limit. For admins."""
+        return self._call("POST", self._job_path(job, "extend/"), json={"seconds": seconds})
+
+    # The cluster. Only admins may change it.
+
+    def queues(self) -> list[Queue]:
+        """Every queue, with its limits and use."""
         return list(self._pages("queues/"))
 
-    def create_queue(self, name: str, **fields: Any) -> Object:
+    def create_queue(self, name: str, **fields: Any) -> Queue:
+        """The fields are those of `Queue`."""
         return self._call("POST", "queues/", json={"name": name, **fields})
 
-    def change_queue(self, name: str, **fields: Any) -> Object:
-        return self._call("PATCH", f"queues/{quote(name, safe='')}/", json=fields)
+    def change_queue(self, name: str, **fields: Any) -> Queue:
+        """Changes only the fields that are given."""
+        return self._call("PATCH", _path("queues", name), json=fields)
 
-    def nodes(self) -> list[Object]:
+    def nodes(self) -> list[Node]:
+        """Every node, with its GPUs."""
         return list(self._pages("nodes/"))
 
-    def drain(self, node: str, *, reason: str = "", force: bool = False) -> Object:
-        return self._call("POST", _node_path(node, "drain/"), json={"reason": reason, "force": force})
+    def drain(self, node: str, *, reason: str = "", force: bool = False) -> Node:
+        """Closes it, and moves off it the jobs that checkpoint; with `force`, all jobs."""
+        return self._call("POST", _path("nodes", node, "drain"), json={"reason": reason, "force": force})
 
-    def undrain(self, node: str) -> Object:
-        return self._call("POST", _node_path(node, "undrain/"))
+    def undrain(self, node: str) -> Node:
+        """Opens a drained node again."""
+        return self._call("POST", _path("nodes", node, "undrain"))
 
-    def declare_lost(self, node: str) -> Object:
-        return self._call("POST", _node_path(node, "lost/"))
+    def cordon(self, node: str, *, reason: str = "") -> Node:
+        """Closes it, and leaves what runs there alone."""
+        return self._call("POST", _path("nodes", node, "cordon"), json={"reason": reason})
 
-    def lift_quarantine(self, node: str) -> Object:
-        return self._call("POST", _node_path(node, "lift-quarantine/"))
+    def uncordon(self, node: str) -> Node:
+        """Opens a cordoned node again."""
+        return self._call("POST", _path("nodes", node, "uncordon"))
+
+    def declare_lost(self, node: str) -> Node:
+        """Restarts its jobs elsewhere now."""
+        return self._call("POST", _path("nodes", node, "lost"))
+
+    def lift_quarantine(self, node: str) -> Node:
+        """Opens a quarantined node again."""
+        return self._call("POST", _path("nodes", node, "lift-quarantine"))
 
     def remove_node(self, node: str) -> None:
-        self._call("DELETE", _node_path(node))
+        """Forgets a lost node."""
+        self._call("DELETE", _path("nodes", node))
 
-    def tokens(self) -> list[Object]:
+    def maintenance(self) -> list[Maintenance]:
+        """The windows that are ahead or in force."""
+        return list(self._pages("maintenance/"))
+
+    def schedule_maintenance(
+        self, starts_at: datetime, ends_at: datetime, *, nodes: Sequence[str] = (), reason: str = ""
+    ) -> Maintenance:
+        """With no nodes, it is for all of them. A naive time is in this machine's zone."""
+        times = {"starts_at": starts_at.astimezone().isoformat(), "ends_at": ends_at.astimezone().isoformat()}
+        return self._call("POST", "maintenance/", json={**times, "nodes": list(nodes), "reason": reason})
+
+    def end_maintenance(self, window: int) -> None:
+        """Calls a window off, or ends it early."""
+        self._call("DELETE", _path("maintenance", window))
+
+    def checkup(self) -> list[Finding]:
+        """What `muster doctor` prints."""
+        return list(self._call("POST", "checkups/")["results"])
+
+    # Credentials
+
+    def whoami(self) -> Identity:
+        """Whose token this is."""
+        return self._call("GET", "me/")
+
+    def secrets(self) -> list[Secret]:
+        """The names of your secrets. Nothing reads a value back."""
+        return list(self._pages("secrets/"))
+
+    def set_secret(self, name: str, value: str) -> Secret:
+        """Replaces any of that name."""
+        return self._call("POST", "secrets/", json={"name": name, "value": value})
+
+    def delete_secret(self, name: str) -> None:
+        """Refused while a live job needs it."""
+        self._call("DELETE", _path("secrets", name))
+
+    def tokens(self) -> list[Token]:
+        """Yours; for an admin, everyone's."""
         return list(self._pages("tokens/"))
 
-    def create_token(self, name: str, *, agent: bool = False, user: str | None = None) -> Object:
+    def create_token(self, name: str, *, agent: bool = False, user: str | None = None) -> NewToken:
+        """Only this answer holds the token itself."""
         return self._call("POST", "tokens/", json=_given(name=name, agent=agent, user=user))
 
     def revoke_token(self, token: int) -> None:
-        self._call("DELETE", f"tokens/{token}/")
+        """By its id."""
+        self._call("DELETE", _path("tokens", token))
 
     def sign_in_link(self) -> str:
+        """It signs you in to the dashboard, once."""
         return self.url + str(self._call("POST", "sign-in-links/")["path"])
 
-    def _call(self, method: str, path: str, **options: Any) -> Object:
+    def _id(self, job: JobRef) -> int:
+        return self.job(job)["id"] if isinstance(job, str) else job
+
+    def _job_path(self, job: JobRef, action: str = "") -> str:
+        return f"jobs/{self._id(job)}/{action}"
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
         response = self._transport.request(method, path, **options)
         try:
             return dict(response.json()) if response.content else {}
         except (ValueError, TypeError):
             raise MusterError(f"What answers at {self.url} is not Muster.") from None
 
-    def _pages(self, path: str, *, page_size: int | None = None, **filters: Any) -> Iterator[Object]:
+    def _pages(self, path: str, *, page_size: int | None = None, **filters: Any) -> Iterator[Any]:
         for number in count(1):
             page = self._call("GET", path, params=_given(page=number, page_size=page_size or 1000, **filters))
             yield from page["results"]
@@ -232,6 +376,13 @@ def patiently(call: Callable[[], Any], on_outage: Callable[[MusterError], None])
             time.sleep(1)
 
 
+def remember(url: str, token: str) -> Path:
+    """Makes this the server that a Client without arguments uses."""
+    path = make_home() / CLIENT_FILE
+    write_atomically(path, json.dumps({"url": url, "token": token}, indent=2) + "\n")
+    return path
+
+
 def _locate(url: str | None, token: str | None) -> tuple[str, str]:
     if url and token:
         return url, token
@@ -241,7 +392,8 @@ def _locate(url: str | None, token: str | None) -> tuple[str, str]:
         saved_url, saved_token = str(saved["url"]), str(saved["token"])
     except FileNotFoundError:
         raise MusterError(
-            f"No server is known: run `muster up`, or set MUSTER_URL and MUSTER_TOKEN (no {path})."
+            f"No server is known (no {path}): run `muster login URL` or `muster up`, "
+            "or set MUSTER_URL and MUSTER_TOKEN."
         ) from None
     except (ValueError, LookupError, TypeError):
         raise MusterError(f"{path} must be JSON with a url and a token.") from None
@@ -251,7 +403,7 @@ def _locate(url: str | None, token: str | None) -> tuple[str, str]:
     return saved_url, token or saved_token
 
 
-def _encoded(spec: Mapping[str, Any] | bytes) -> bytes:
+def _encoded(spec: Spec) -> bytes:
     return spec if isinstance(spec, bytes) else json.dumps(spec).encode()
 
 
@@ -259,8 +411,8 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _node_path(node: str, action: str = "") -> str:
-    return f"nodes/{quote(node, safe='')}/{action}"
+def _path(*parts: object) -> str:
+    return "".join(f"{quote(str(part), safe='')}/" for part in parts)
 
 
 def _blocks(file: IO[bytes], size: int, progress: UploadProgress) -> Iterator[bytes]:

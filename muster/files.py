@@ -29,6 +29,13 @@ def size_of(path: Path) -> int:
         return 0
 
 
+def last_line(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(size_of(path) - 2000, 0))
+        lines = file.read(2000).replace(b"\0", b" ").decode(errors="replace").strip().splitlines()
+    return lines[-1] if lines else ""
+
+
 def read_or_create(path: Path, text: str, *, mode: int = 0o600) -> str:
     """What the file holds; `text` if we are first, even among hosts that race on NFS."""
     if not path.exists():

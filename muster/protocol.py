@@ -5,6 +5,7 @@ that is desired, so a lost or repeated message is harmless. Readers ignore field
 Instants are on the agent's monotonic clock; `Report.now` relates them to the server's.
 """
 
+import secrets
 from enum import StrEnum
 from typing import Annotated
 
@@ -15,6 +16,7 @@ AGENT_HEADER = "muster-agent"
 HEARTBEAT_SECONDS = 5.0
 POLL_SECONDS = 15.0
 CONTAINER = "container"  # the capability of a node that can run an image
+MAX_LISTED = 100_000
 MAX_LOG_BATCH = 512 << 10  # in base64, this still passes a proxy's usual limit of 1 MiB
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
@@ -163,6 +165,7 @@ class Reading(Message):
     uuid: Label
     utilisation: int | None = Field(default=None, ge=0, le=100)
     memory_used: Count | None = None
+    withheld: Text = ""  # why it is unfit for new work: a fault, or a process that is not Muster's
 
 
 class Report(Message):
@@ -196,6 +199,15 @@ class LogReceipt(Message):
 # What the server desires
 
 
+class Environment(Message):
+    """What a shell does before the barrier. The command gets the variables that this leaves."""
+
+    conda: str | None = None
+    venv: str | None = None
+    setup: str | None = None
+    variables: dict[str, str] = {}  # those that do not depend on the cluster spec
+
+
 class Preparation(Message):
     folder: Name  # the job's, in the store and among the agent's working directories
     code: Name | None = None
@@ -203,11 +215,15 @@ class Preparation(Message):
     # Checked before the barrier, unless they depend on the cluster spec.
     program: str | None = None
     path: str | None = None
+    required_paths: list[str] = []
+    environment: Environment | None = None
+    resume_from: Name | None = None  # the folder of a job whose checkpoints this replica must copy
 
 
 class Launch(Message):
     command: list[str]
     env: dict[str, str]
+    assigned: list[str] = []  # the variables that `Environment` may not change
     files: dict[str, str] = {}  # written first, by path; one that starts with #! is executable
     free_port: bool = False  # for a program that cannot listen on a port while it is held
 
@@ -237,8 +253,60 @@ class Order(Message):
     stop: Stop | None = None
 
 
+# What the server asks in passing
+
+
+class Place(StrEnum):
+    OUTPUT = "output"
+    WORKDIR = "workdir"
+
+
+class Listing(Message):
+    folder: Name
+    place: Place
+
+
+class Excerpt(Listing):
+    path: str
+    offset: Count
+
+
+class Errand(Message):
+    """One question, in whichever field is set. It is asked until it has been answered, or is given up."""
+
+    key: Key = Field(default_factory=lambda: secrets.token_hex(16))
+    listing: Listing | None = None
+    excerpt: Excerpt | None = None
+    check_host: bool = False
+    dial: dict[str, tuple[str, Port]] = {}
+
+
+class FileInfo(Message):
+    path: Text
+    size: Count
+    modified: float
+
+
+class HostCheck(Message):
+    time: float  # on its wall clock
+    port: Port  # where it listens for a while, to be dialled
+    store_error: Text
+    store_free: Count
+    state_free: Count
+
+
+class Answer(Message):
+    key: Key
+    error: Text = ""
+    files: list[FileInfo] = []
+    data: bytes = b""
+    host: HostCheck | None = None
+    unreachable: dict[Label, Text] = {}
+
+
 class Desired(Message):
     """Every replica that the agent should have. Any other is stale, and is killed."""
 
     digest: str
     orders: list[Order]
+    errands: list[Errand] = []

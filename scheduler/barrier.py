@@ -97,7 +97,7 @@ def _release(job: Job, attempt: Attempt, replicas: list[Replica]) -> None:
         reason=f"Running {size}.",
         started_at=job.started_at or now,
         pool=node.pool,
-        store=node.store if job.checkpoints else "",
+        store=node.store if job.checkpoints else job.store,
     )
     record("attempt.released", f"Attempt {attempt.number}: released {size}.", actor=SCHEDULER, job=job)
     wake_agents(attempt)

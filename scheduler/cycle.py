@@ -16,6 +16,7 @@ from jobs.states import Conflict, JobState
 from scheduler.actions.placing import start_attempt
 from scheduler.actions.resizing import evict, resize
 from scheduler.core.decision import deliberate
+from scheduler.gates import open_gates
 from scheduler.lease import run_alone
 from scheduler.models import Control
 from scheduler.snapshot import take_snapshot
@@ -26,8 +27,12 @@ logger = logging.getLogger(__name__)
 
 
 def run_cycle() -> None:
+    open_gates()
     elastic = Q(state__in=[JobState.STARTING, JobState.RUNNING], roles__min__lt=F("roles__max"))
-    if Job.objects.filter(state=JobState.QUEUED).exists() or Job.objects.filter(elastic).exists():
+    if (
+        Job.objects.filter(state=JobState.QUEUED, gated=False).exists()
+        or Job.objects.filter(elastic).exists()
+    ):
         run_alone(_one_pass)
 
 

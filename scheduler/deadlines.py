@@ -1,9 +1,5 @@
 """Everything that happens because time has passed. Each step finds its own work, so none can be missed."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from django.conf import settings
 from django.db import transaction
 from django.db.models import Q
@@ -15,36 +11,37 @@ from jobs.states import UNRELEASED_STATES, AttemptState, Goal, Outcome
 from muster.protocol import HEARTBEAT_SECONDS, LeaveCause
 from muster.units import about_duration, format_duration
 from scheduler.actions.expiry import expire, fail_if_overdue
-from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.locking import alone, live_attempt, locked_job
+from scheduler.actions.maintenance import enforce_windows
 from scheduler.actions.nodes import abandon_replicas, change_state, live_replicas
 from scheduler.actions.stopping import interrupt
 from scheduler.barrier import check_barrier
 from scheduler.listening import Listening, listening
 from scheduler.models import Node, NodeState, PreemptionCause
 
-logger = logging.getLogger(__name__)
-
 
 def enforce_deadlines() -> None:
     heard = listening()
     if heard:
-        with _alone("silent nodes"):
+        with alone("the deadlines of silent nodes"):
             _mark_silent_nodes(heard)
     _enforce_job_clocks()
+    with alone("maintenance windows"):
+        enforce_windows()
     if not Attempt.objects.filter(ended_at=None).exists():
         return
-    with _alone("unreachable replicas"):
+    with alone("the deadlines of unreachable replicas"):
         _give_up_on_replicas()
     # A barrier's time-out waits until agents have had a chance to reach us again.
     overdue_before = heard.until if heard and heard.silent_before(HEARTBEAT_SECONDS) else None
     for attempt_id in set(
         live_replicas().filter(state__in=UNRELEASED_STATES).values_list("attempt", flat=True)
     ):
-        with _alone(f"attempt {attempt_id}"):
+        with alone(f"the deadlines of attempt {attempt_id}"):
             check_barrier(attempt_id, overdue_before=overdue_before)
     expired = Attempt.objects.filter(state=AttemptState.RUNNING, deadline__lte=timezone.now()).order_by()
     for job_id, attempt_id in expired.values_list("job", "pk"):
-        with _alone(f"job {job_id}"):
+        with alone(f"the deadlines of job {job_id}"):
             _enforce_time_limit(job_id, attempt_id)
 
 
@@ -52,7 +49,7 @@ def _enforce_job_clocks() -> None:
     now = timezone.now()
     run_out = Job.objects.filter(Q(due_at__lte=now) | Q(expires_at__lte=now))
     for job_id, expires_at in run_out.values_list("pk", "expires_at"):
-        with _alone(f"job {job_id}"):
+        with alone(f"the deadlines of job {job_id}"):
             (expire if expires_at else fail_if_overdue)(job_id, actor=SCHEDULER)
 
 
@@ -96,12 +93,3 @@ def _enforce_time_limit(job_id: int, attempt_id: int) -> None:
             interrupt(
                 job, attempt, PreemptionCause.TIME_LIMIT, reason, actor=SCHEDULER, outcome=Outcome.TIMED_OUT
             )
-
-
-@contextmanager
-def _alone(what: str) -> Iterator[None]:
-    """One row that raises must not jam the rest."""
-    try:
-        yield
-    except Exception:
-        logger.exception("Could not check the deadlines of %s", what)

@@ -10,7 +10,9 @@ from jobs.audit import Actor
 from jobs.models import Job
 from jobs.spec.schema import JobSpec
 from jobs.states import JobState
+from scheduler.actions.dependencies import waiting_reason
 from scheduler.actions.submit import admissible
+from scheduler.closings import Closings
 from scheduler.core import Phase, Snapshot, explain
 from scheduler.models import Control
 from scheduler.snapshot import job_view, take_snapshot
@@ -32,9 +34,12 @@ def why(job: Job) -> Answer:
 
 
 def dry_run(spec: JobSpec, actor: Actor) -> Answer:
-    job, roles = admissible(spec, actor)
+    job, roles, dependencies = admissible(spec, actor)
+    if pending := [need for need in dependencies if not need.on.is_final]:
+        return Answer(waiting_reason(pending))
     snapshot, _ = take_snapshot(timezone.now())
     view = replace(job_view(job, roles), id=max((other.id for other in snapshot.jobs), default=0) + 1)
+    view = Closings(timezone.now()).on_job(view)
     return _answer(replace(snapshot, jobs=(*snapshot.jobs, view)), view.id)
 
 

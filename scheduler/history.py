@@ -9,7 +9,8 @@ from datetime import datetime
 from jobs.frameworks import FRAMEWORKS
 from jobs.models import Job, Queue
 from jobs.spec.schema import JobSpec
-from muster.client import FINAL_STATES, Client, Object
+from muster import objects
+from muster.client import FINAL_STATES, Client
 from scheduler.actions.submit import role_for
 from scheduler.core import (
     DeviceView,
@@ -34,7 +35,7 @@ def read_history(
     `size` replaces the nodes with so many of so many GPUs; `quotas` replaces those of some queues.
     """
     queues = {
-        queue["name"]: Queue(**{name: queue[name] for name in _QUEUE_FIELDS}) for queue in client.queues()
+        queue["name"]: Queue(**{name: queue.get(name) for name in _QUEUE_FIELDS}) for queue in client.queues()
     }
     for name, quota in (quotas or {}).items():
         if name not in queues:
@@ -46,7 +47,7 @@ def read_history(
     jobs = [
         _job(job, client.attempts(job["id"]), queues[job["queue"]])
         for job in reversed(client.jobs(states=FINAL_STATES))
-        if job["started_at"]
+        if job["started_at"] and not job["array_size"]
     ]
     views = tuple(map(queue_view, queues.values()))
     limits = Quotas(views)
@@ -59,7 +60,7 @@ def read_history(
     return Workload(kept, nodes, views), sorted(too_big)
 
 
-def _node(number: int, node: Object) -> NodeView:
+def _node(number: int, node: objects.Node) -> NodeView:
     return NodeView(
         id=number,
         name=node["name"],
@@ -88,7 +89,7 @@ def _resized(nodes: Sequence[NodeView], count: int, gpus: int) -> tuple[NodeView
     return tuple(replace(model, id=number, name=f"node-{number}") for number in range(count))
 
 
-def _job(job: Object, attempts: Sequence[Object], queue: Queue) -> SimulatedJob:
+def _job(job: objects.Job, attempts: Sequence[objects.Attempt], queue: Queue) -> SimulatedJob:
     spec = JobSpec.model_validate(job["spec"])
     elastic = spec.elastic_role
     runs = [

@@ -40,7 +40,7 @@ def queue_usage() -> defaultdict[int, QueueUsage]:
         usage[queue].gpu_milli = gpu_milli
     states = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.STOPPING)
     for queue, state, jobs in (
-        Job.objects.filter(state__in=states).values_list("queue", "state").annotate(Count("pk"))
+        Job.objects.runnable().filter(state__in=states).values_list("queue", "state").annotate(Count("pk"))
     ):
         if state == JobState.QUEUED:
             usage[queue].waiting = jobs

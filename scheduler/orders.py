@@ -1,14 +1,18 @@
 """What the server wants of an agent, derived afresh from the database on every poll."""
 
 import hashlib
+from collections.abc import Mapping
 from itertools import groupby
 
 from django.db.models import QuerySet
 
-from jobs.launch import launch, preparation
+from jobs.gang import Gang
+from jobs.launch import identity, launch, preparation
 from jobs.models import Attempt, Job, Replica
 from jobs.states import LIVE_REPLICA_STATES, UNRELEASED_STATES, Outcome, ReplicaState
-from muster.protocol import Desired, Order, Stop, Watch
+from jobs.vault import unseal
+from muster.protocol import Desired, Launch, Order, Preparation, Stop, Watch
+from scheduler.errands import pending
 from scheduler.models import Agent, Placement
 
 # When a job has succeeded, how long its other trainers get to write their last results.
@@ -21,7 +25,8 @@ def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
     # Orders follow from these columns and from what never changes. Pending and registered are one order.
     rows = list(mine.order_by("attempt", "pk").values_list("pk", "key", "state", "attempt__grace"))
     shape = [(key, "" if state in UNRELEASED_STATES else state, grace) for _, key, state, grace in rows]
-    digest = hashlib.sha256(repr(shape).encode()).hexdigest()[:32]
+    errands = pending(agent.pk)
+    digest = hashlib.sha256(repr([shape, [errand.key for errand in errands]]).encode()).hexdigest()[:32]
     if digest == known_digest:
         return None
     replicas = list(mine.filter(pk__in=[pk for pk, *_ in rows]).order_by("attempt", "pk"))
@@ -31,7 +36,7 @@ def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
     orders = []
     for attempt_id, group in groupby(replicas, key=lambda replica: replica.attempt_id):
         orders += _orders(attempts[attempt_id], list(group))
-    return Desired(digest=digest, orders=orders)
+    return Desired(digest=digest, orders=orders, errands=errands)
 
 
 def may_download(agent: Agent, digest: str) -> bool:
@@ -54,7 +59,7 @@ def _for_role(stop: Stop, attempt: Attempt, role: str) -> Stop:
 
 def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
     job, gang = attempt.job, attempt.gang
-    spec = job.spec
+    spec, secrets = job.spec, unseal(attempt.sealed_secrets or {})
     stop = Stop(
         signal=spec.termination.signal,
         grace=spec.termination.grace if attempt.grace is None else attempt.grace,
@@ -66,10 +71,31 @@ def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
             title=f"{replica} of {attempt}",
             node=replica.node_name,
             termination=Stop(signal=stop.signal, grace=spec.termination.grace),
-            preparation=preparation(spec, replica.role, job.folder),
+            preparation=_preparation(attempt, replica, secrets),
             watch=Watch(hang_timeout=spec.hang_timeout, silence_timeout=spec.silence_timeout),
-            launch=launch(gang, replica.member) if gang and replica.state == ReplicaState.RUNNING else None,
+            launch=_launch(gang, replica, secrets)
+            if gang and replica.state == ReplicaState.RUNNING
+            else None,
             stop=_for_role(stop, attempt, replica.role) if replica.state == ReplicaState.STOPPING else None,
         )
         for replica in replicas
     ]
+
+
+def _preparation(attempt: Attempt, replica: Replica, secrets: Mapping[str, str]) -> Preparation:
+    job = attempt.job
+    known = identity(job.pk, attempt.number, replica.member, job.in_array)
+    prepared = preparation(job.spec, replica.role, job.folder, known)
+    if environment := prepared.environment:
+        environment = environment.model_copy(
+            update={"variables": {**environment.variables, **secrets, **known}}
+        )
+    source = job.resume_from if replica.rank == 0 else None
+    return prepared.model_copy(update={"environment": environment, "resume_from": source and source.folder})
+
+
+def _launch(gang: Gang, replica: Replica, secrets: Mapping[str, str]) -> Launch:
+    """Secrets go in last, so that no `$(NAME)` can copy one into a command line."""
+    launched = launch(gang, replica.member)
+    added = {name: value for name, value in secrets.items() if name not in launched.assigned}
+    return launched.model_copy(update={"env": launched.env | added})

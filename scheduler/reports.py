@@ -10,8 +10,10 @@ from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.logs import Log
+from jobs.masking import Mask
 from jobs.models import Replica
 from jobs.states import ReplicaState
+from jobs.vault import values_to_mask
 from muster.protocol import (
     LeaveCause,
     Leaving,
@@ -61,15 +63,13 @@ def receive_logs(agent: Agent | None, batch: LogBatch) -> LogReceipt:
     own = Replica.objects.filter(
         key__in=[chunk.key for chunk in batch.chunks], placement__node__agent=agent.pk if agent else 0
     )
-    logs = {
-        replica.key: Log(replica) for replica in own.select_related("attempt").defer("attempt__cluster_spec")
-    }
-    return LogReceipt(
-        sizes={
-            chunk.key: logs[chunk.key].write(chunk.offset, chunk.data) if chunk.key in logs else None
-            for chunk in batch.chunks
-        }
-    )
+    replicas = own.select_related("attempt").defer("attempt__cluster_spec").in_bulk(field_name="key")
+    sizes: dict[str, int | None] = {chunk.key: None for chunk in batch.chunks}
+    for chunk in batch.chunks:
+        if replica := replicas.get(chunk.key):
+            mask = Mask(values_to_mask(replica.attempt))
+            sizes[chunk.key] = Log(replica).write(chunk.offset, chunk.data, mask)
+    return LogReceipt(sizes=sizes)
 
 
 def known_stores(pool: str) -> Stores:
@@ -88,7 +88,7 @@ def _hear(agent: Agent, report: Report, actor: Actor) -> None:
     agent.store, agent.store_path = store.id, store.path
     agent.save()
     if report.readings:
-        note_readings(agent, report.readings)
+        note_readings(agent, report.readings, actor=actor)
 
     offered = {node.name for node in report.inventory.nodes}
     cause, detail = (report.leaving.cause.value, report.leaving.detail) if report.leaving else ("", "")

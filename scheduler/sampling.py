@@ -36,14 +36,14 @@ def sample_if_due(control: Control) -> None:
 def measure() -> ClusterSample:
     devices = Device.objects.filter(present=True, node__in=Node.objects.known())
     working = devices.filter(node__state=NodeState.READY)
-    offered = working.filter(disabled=False, node__in=Node.objects.open())
+    offered = working.filter(disabled=False, withheld="", node__in=Node.objects.open())
 
     def held(among: QuerySet[Device]) -> float:
         milli = DeviceShare.objects.filter(held=True, device__in=among).aggregate(milli=Sum("milli"))["milli"]
         return float(milli or 0) / WHOLE_GPU
 
     used, idle = held(working), offered.count() - held(offered)
-    waiting = Job.objects.filter(state=JobState.QUEUED).count()
+    waiting = Job.objects.runnable().filter(state=JobState.QUEUED).count()
     return ClusterSample(
         at=timezone.now(), used=used, idle=idle, down=devices.count() - used - idle, waiting=waiting
     )

@@ -11,6 +11,7 @@ from django.db.models import Q
 
 from jobs.models import Attempt, Job, Queue, Role
 from jobs.states import LIVE_REPLICA_STATES, JobState
+from scheduler.closings import Closings
 from scheduler.core import (
     WHOLE_GPU,
     Constraints,
@@ -47,16 +48,17 @@ class _Holdings:
 
 def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
     """Placements are read before jobs, so room that changes hands meanwhile looks taken rather than free."""
-    nodes = node_views()
+    closings = Closings(now)
+    nodes = tuple(map(closings.on_node, node_views()))
     holdings, stranded = _holdings()
-    due = Job.objects.filter(Q(not_before=None) | Q(not_before__lte=now), state__in=_PHASES)
+    due = Job.objects.filter(Q(not_before=None) | Q(not_before__lte=now), state__in=_PHASES, gated=False)
     jobs = due.select_related("queue", "owner").defer("spec_json").in_bulk()
     attempts = {
         attempt.job_id: attempt
         for attempt in Attempt.objects.filter(ended_at=None).defer("cluster_spec").order_by()
     }
     roles, avoid = defaultdict(list), defaultdict(set)
-    for role in Role.objects.filter(job__state__in=_PHASES):
+    for role in Role.objects.filter(job__state__in=_PHASES, job__gated=False):
         roles[role.job_id].append(role)
     for job_id, node_id in Blame.objects.filter(job__state__in=_PHASES).values_list("job", "node"):
         avoid[job_id].add(node_id)
@@ -70,7 +72,11 @@ def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
             views.append(_with_gang(view, job, attempts[job.pk], holdings.pop(job.pk)))
     stranded += [slot for held in holdings.values() for slot in held.slots + held.leaving]
     return Snapshot(
-        now.timestamp(), nodes, tuple(views), tuple(stranded), tuple(map(queue_view, Queue.objects.all()))
+        now.timestamp(),
+        nodes,
+        tuple(map(closings.on_job, views)),
+        tuple(stranded),
+        tuple(map(queue_view, Queue.objects.all())),
     ), jobs
 
 
@@ -85,7 +91,7 @@ def node_views(*, with_withheld: bool = False) -> tuple[NodeView, ...]:
         # After an agent's nodes are renamed, a job may still be using the same GPU under its old node.
         elsewhere = DeviceShare.objects.filter(held=True).exclude(device__node__state=NodeState.READY)
         in_use = Q(uuid__in=elsewhere.values("device__uuid"), node__state=NodeState.READY)
-        usable = usable.exclude(Q(disabled=True) | in_use)
+        usable = usable.exclude(Q(disabled=True) | ~Q(withheld="") | in_use)
     for node_id, device_id, model, memory in usable.values_list("node", "pk", "model", "memory"):
         devices[node_id].append(DeviceView(device_id, model, memory))
     return tuple(

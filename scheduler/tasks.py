@@ -1,14 +1,18 @@
 """The scheduling loop. Tasks carry only ids, last moments, and are safe to lose or to repeat."""
 
 from celery import shared_task
+from django.core.cache import cache
 from django.utils import timezone
 
+from scheduler import webhooks
 from scheduler.barrier import check_barrier
 from scheduler.cycle import run_cycle
 from scheduler.deadlines import enforce_deadlines
 from scheduler.models import Control
 from scheduler.sampling import sample_if_due
 from scheduler.wakeups import mark_awake
+
+CALLING = "calling-webhooks"
 
 
 @shared_task(name="scheduler.cycle")
@@ -30,3 +34,14 @@ def tick() -> None:
     if control.cycle_due_at is None or control.cycle_due_at <= timezone.now():
         run_cycle()
     sample_if_due(control)
+    # One caller at a time, so that a slow host never takes the workers that schedule.
+    if webhooks.any_due() and cache.add(CALLING, True, webhooks.CLAIM.total_seconds()):
+        call_webhooks.delay()
+
+
+@shared_task(name="scheduler.webhooks")
+def call_webhooks() -> None:
+    try:
+        webhooks.deliver_due(within=webhooks.CLAIM.total_seconds() / 2)
+    finally:
+        cache.delete(CALLING)

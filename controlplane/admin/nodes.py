@@ -66,7 +66,7 @@ class NodeAdmin(ReadOnlyAdmin):
 
 @admin.register(Device)
 class DeviceAdmin(ReadOnlyAdmin):
-    list_display = ["uuid", "node", "index", "model", "utilisation", "enabled", "present"]
+    list_display = ["uuid", "node", "index", "model", "utilisation", "enabled", "withheld", "present"]
     list_filter = ["disabled", "present", "model"]
     list_select_related = ["node"]
     search_fields = ["uuid", "node__name"]

@@ -12,7 +12,7 @@ from controlplane.dashboard.templatetags.dashboard import job_link, plain
 from jobs.models import Event, Job
 from scheduler.actions import jobs as actions
 
-SUBJECTS = ("job", "attempt", "replica", "node", "device", "queue", "user", "token")
+SUBJECTS = ("job", "attempt", "replica", "node", "device", "maintenance", "queue", "user", "token", "secret")
 
 
 @admin.register(Job)

@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, cast
 
 from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
@@ -6,10 +6,13 @@ from rest_framework import mixins, serializers, status
 from rest_framework.exceptions import PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
 from controlplane.accounts.actions import create_sign_in_path, create_token, revoke_token
 from controlplane.accounts.models import Token, TokenKind, User
 from controlplane.api.base import ApiViewSet
+from jobs.models import Queue
+from muster import __version__
 
 
 class TokenSerializer(serializers.ModelSerializer[Token]):
@@ -69,3 +72,25 @@ class SignInLinkViewSet(ApiViewSet):
     def create(self, request: Request) -> Response:
         """A link that signs the caller in to the dashboard, once."""
         return Response({"path": create_sign_in_path(self.user, actor=self.actor)}, status.HTTP_201_CREATED)
+
+
+class IdentitySerializer(serializers.Serializer[Any]):
+    user = serializers.CharField()
+    admin = serializers.BooleanField()
+    queues = serializers.ListField(child=serializers.CharField(), help_text="Those that they may submit to.")
+    version = serializers.CharField(help_text="The server's.")
+
+
+class IdentityView(APIView):
+    @extend_schema(responses=IdentitySerializer)
+    def get(self, request: Request) -> Response:
+        """Who the caller is."""
+        user = cast(User, request.user)
+        queues = (Queue.objects if user.is_superuser else user.queues).values_list("name", flat=True)
+        identity = {
+            "user": user.username,
+            "admin": user.is_superuser,
+            "queues": queues,
+            "version": __version__,
+        }
+        return Response(IdentitySerializer(identity).data)

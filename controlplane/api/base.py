@@ -1,5 +1,7 @@
 """What the views share."""
 
+import asyncio
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, cast
 
 from rest_framework import serializers
@@ -81,6 +83,17 @@ class TextRenderer(BytesRenderer):
     format = "text"
 
 
+class FileRenderer(BytesRenderer):
+    media_type = "application/octet-stream"
+    format = "file"
+
+
 class ProtobufRenderer(BytesRenderer):
     media_type = "application/x-protobuf"
     format = "protobuf"
+
+
+async def unblocked(blocks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Under ASGI, Django would collect a plain iterator whole before sending any of it."""
+    while (block := await asyncio.to_thread(next, blocks, None)) is not None:
+        yield block

@@ -19,8 +19,11 @@ from scheduler.models import Node, Preemption, PreemptionCause
 from scheduler.occupancy import nodes_with_occupancy
 
 
-class DrainRequest(serializers.Serializer[Any]):
+class CordonRequest(serializers.Serializer[Any]):
     reason = serializers.CharField(max_length=1000, default="", allow_blank=True)
+
+
+class DrainRequest(CordonRequest):
     force = serializers.BooleanField(default=False, help_text="Also stop jobs that cannot checkpoint.")
 
 
@@ -54,6 +57,20 @@ class NodeViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
     def undrain(self, request: Request, name: str) -> Response:
         """Opens a drained node again."""
         actions.undrain(self.get_object(), actor=self.actor)
+        return self.retrieve(request)
+
+    @extend_schema(request=CordonRequest)
+    @action(methods=["post"], detail=True)
+    def cordon(self, request: Request, name: str) -> Response:
+        """Closes the node, and leaves what runs there alone."""
+        actions.cordon(self.get_object(), actor=self.actor, **self.body(CordonRequest))
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(methods=["post"], detail=True)
+    def uncordon(self, request: Request, name: str) -> Response:
+        """Opens a cordoned node again."""
+        actions.uncordon(self.get_object(), actor=self.actor)
         return self.retrieve(request)
 
     @extend_schema(request=None)

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from django.utils.text import capfirst
 from rest_framework import status
 from rest_framework.exceptions import ValidationError
 from rest_framework.response import Response
 from rest_framework.views import exception_handler
 
+from jobs.references import NoSuchJob
 from jobs.spec.errors import SpecError
 from jobs.states import Conflict
 from muster.archive import BadArchiveError
@@ -19,6 +21,8 @@ def explain(error: Exception, context: dict[str, Any]) -> Response | None:
         return _by_field({"archive": [str(error)]})
     if isinstance(error, ValidationError):
         return _by_field(error.detail if isinstance(error.detail, dict) else {"request": error.detail})
+    if isinstance(error, NoSuchJob):
+        return Response({"detail": f"{capfirst(str(error))}."}, status.HTTP_404_NOT_FOUND)
     if isinstance(error, Conflict):
         return Response({"detail": str(error)}, status.HTTP_409_CONFLICT)
     return exception_handler(error, context)

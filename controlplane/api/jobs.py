@@ -12,12 +12,14 @@ from rest_framework.renderers import JSONRenderer
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from controlplane.api.base import ApiViewSet, ProtobufRenderer, RawParser, TextRenderer
+from controlplane.api.base import ApiViewSet, FileRenderer, IsAdmin, ProtobufRenderer, RawParser, TextRenderer
 from controlplane.api.logs import LogQuery, log_response
+from controlplane.api.outputs import OutputQuery, OutputsSerializer, output_response
 from controlplane.api.serializers import AnswerSerializer, AttemptSerializer, EventSerializer, JobSerializer
 from jobs.frameworks.server_def import ServerDef
 from jobs.manifests import Submission, read_jobs
 from jobs.models import Job
+from jobs.references import find_job
 from jobs.spec.errors import WHOLE_SPEC, SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, JobState
@@ -25,6 +27,7 @@ from muster.jobfile import MAX_BYTES
 from scheduler import explain
 from scheduler.actions import jobs as actions
 from scheduler.actions.submit import submit_all
+from scheduler.outputs import list_outputs
 
 
 class JobFilter(filters.FilterSet):  # type: ignore[misc]
@@ -32,6 +35,14 @@ class JobFilter(filters.FilterSet):  # type: ignore[misc]
     name = filters.CharFilter()
     owner = filters.CharFilter("owner__username")
     queue = filters.CharFilter("queue__name")
+    array = filters.NumberFilter(min_value=1, max_value=2**63 - 1, help_text="Only this array's members.")
+    members = filters.BooleanFilter(
+        "array", lookup_expr="isnull", exclude=True, help_text="False leaves out the members of arrays."
+    )
+
+
+class FindQuery(serializers.Serializer[Any]):
+    name = serializers.CharField(max_length=200, trim_whitespace=False)
 
 
 class SubmitQuery(serializers.Serializer[Any]):
@@ -61,6 +72,10 @@ class ScaleRequest(serializers.Serializer[Any]):
 
 class PriorityRequest(serializers.Serializer[Any]):
     priority = serializers.IntegerField(min_value=-(10**9), max_value=10**9)
+
+
+class ExtendRequest(serializers.Serializer[Any]):
+    seconds = serializers.FloatField(min_value=1, max_value=10**9)
 
 
 class AttemptQuery(serializers.Serializer[Any]):
@@ -132,6 +147,12 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
             raise SpecError({WHOLE_SPEC: f"it holds {len(others) + 1} jobs; try one at a time"})
         return Response(AnswerSerializer(explain.dry_run(first.spec, self.actor)).data)
 
+    @extend_schema(parameters=[FindQuery], filters=False)
+    @action(detail=False)
+    def find(self, request: Request) -> Response:
+        """The caller's own live job of that name, else their latest."""
+        return _shown(find_job(self.user, self.query(FindQuery)["name"]))
+
     @extend_schema(responses={(200, "text/plain"): OpenApiTypes.STR})
     @action(detail=True, renderer_classes=[JSONRenderer, TextRenderer])
     def source(self, request: Request, pk: str) -> HttpResponseBase:
@@ -151,6 +172,12 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
         return _shown(
             actions.set_priority(self.get_object().pk, actor=self.actor, **self.body(PriorityRequest))
         )
+
+    @extend_schema(request=ExtendRequest)
+    @action(methods=["post"], detail=True, permission_classes=[IsAdmin])
+    def extend(self, request: Request, pk: str) -> Response:
+        """Adds to the job's time limit."""
+        return _shown(actions.extend(self.get_object().pk, actor=self.actor, **self.body(ExtendRequest)))
 
     @extend_schema(request=CancelRequest)
     @action(methods=["post"], detail=True)
@@ -202,6 +229,19 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
     def logs(self, request: Request, pk: str) -> HttpResponseBase:
         """The logs that match. When there are several, each has a heading."""
         return log_response(self.get_object(), **self.query(LogQuery))
+
+    @extend_schema(responses=OutputsSerializer)
+    @action(detail=True)
+    def outputs(self, request: Request, pk: str) -> Response:
+        """The files in its output folder, and those that it wrote into its uploaded directory."""
+        files, warnings = list_outputs(self.get_object())
+        return Response(OutputsSerializer({"results": files, "warnings": warnings}).data)
+
+    @extend_schema(parameters=[OutputQuery], responses={(200, FileRenderer.media_type): OpenApiTypes.BINARY})
+    @action(detail=True, renderer_classes=[JSONRenderer, FileRenderer])
+    def output(self, request: Request, pk: str) -> HttpResponseBase:
+        """One of those files."""
+        return output_response(self.get_object(), **self.query(OutputQuery))
 
     @extend_schema(
         parameters=[ReplicaQuery],

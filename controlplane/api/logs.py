@@ -1,13 +1,13 @@
 """A job's logs as one stream of text."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.http import StreamingHttpResponse
 from rest_framework import serializers
 from rest_framework.exceptions import ValidationError
 
+from controlplane.api.base import unblocked
 from jobs.logs import Log
 from jobs.models import Job, Replica
 
@@ -30,28 +30,24 @@ def log_response(
 ) -> StreamingHttpResponse:
     columns = {"attempt": "attempt__number", "role": "role__iexact", "index": "index", "replica": "pk"}
     matching = Replica.objects.filter(
-        attempt__job=job, **{columns[name]: value for name, value in selection.items()}
+        attempt__job__in=job.members.all() if job.is_array else [job],
+        **{columns[name]: value for name, value in selection.items()},
     )
     replicas = list(matching.select_related("attempt").defer("attempt__cluster_spec"))
     if offset and len(replicas) > 1:
         raise ValidationError({"offset": ["It applies to one log; choose a replica."]})
     return StreamingHttpResponse(
-        _unblocked(_text(replicas, offset, tail)), content_type="text/plain; charset=utf-8"
+        unblocked(_text(replicas, offset, tail, job.is_array)), content_type="text/plain; charset=utf-8"
     )
 
 
-def _text(replicas: Sequence[Replica], offset: int, tail: int | None) -> Iterator[bytes]:
+def _text(replicas: Sequence[Replica], offset: int, tail: int | None, of_array: bool) -> Iterator[bytes]:
     block = b"\n"
     for replica in replicas:
         log = Log(replica)
-        if len(replicas) > 1 and log.size():
+        if (of_array or len(replicas) > 1) and log.size():
+            attempt = replica.attempt if of_array else f"attempt {replica.attempt.number}"
             yield b"" if block.endswith(b"\n") else b"\n"
-            yield (block := f"==> attempt {replica.attempt.number}, {replica.whereabouts} <==\n".encode())
+            yield (block := f"==> {attempt}, {replica.whereabouts} <==\n".encode())
         for block in log.read(offset if tail is None else max(offset, log.start_of_last(tail))):
             yield block
-
-
-async def _unblocked(blocks: Iterator[bytes]) -> AsyncIterator[bytes]:
-    """Under ASGI, Django would collect a plain iterator whole before sending any of it."""
-    while (block := await asyncio.to_thread(next, blocks, None)) is not None:
-        yield block

@@ -55,6 +55,7 @@ class JobSerializer(serializers.ModelSerializer[Job]):
         list_serializer_class = JobListSerializer
         fields = [
             *("id", "name", "state", "reason", "owner", "queue", "priority", "time_limit", "spec"),
+            *("array", "array_index", "array_size"),
             *("attempt_count", "failures", "exit_code", "checkpoint_step"),
             *("submitted_at", "started_at", "ended_at", "not_before", "due_at", "expires_at"),
             *("status", "warnings"),
@@ -145,6 +146,7 @@ class DeviceSerializer(serializers.ModelSerializer[Device]):
             "memory",
             "simulated",
             "disabled",
+            "withheld",
             "utilisation",
             "memory_used",
             "allocated",
@@ -160,7 +162,7 @@ class AmountsSerializer(serializers.Serializer[Any]):
 
 class NodeSerializer(serializers.ModelSerializer[Node]):
     status = serializers.CharField(help_text="`state`, or what else keeps new work away.")
-    reason = serializers.CharField()
+    reason = serializers.SerializerMethodField()
     heard_at = serializers.DateTimeField(source="agent.heard_at")
     capacity = AmountsSerializer()
     allocated = AmountsSerializer()
@@ -172,3 +174,6 @@ class NodeSerializer(serializers.ModelSerializer[Node]):
             *("id", "name", "state", "status", "reason", "address", "pool", "store_path", "capabilities"),
             *("labels", "taints", "rack", "heard_at", "capacity", "allocated", "devices"),
         ]
+
+    def get_reason(self, node: Node) -> str:
+        return node.reason if self.context["request"].user.is_superuser else node.public_reason

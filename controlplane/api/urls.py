@@ -2,7 +2,7 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 from rest_framework.routers import SimpleRouter
 
-from controlplane.api import access, cluster, jobs, queues, uploads
+from controlplane.api import access, cluster, jobs, queues, secrets, upkeep, uploads
 
 router = SimpleRouter()
 router.register("jobs", jobs.JobViewSet, "api-job")
@@ -11,11 +11,15 @@ router.register("nodes", cluster.NodeViewSet, "api-node")
 router.register("queues", queues.QueueViewSet, "api-queue")
 router.register("preemptions", cluster.PreemptionViewSet, "api-preemption")
 router.register("usage", cluster.UsageViewSet, "api-usage")
+router.register("maintenance", upkeep.MaintenanceViewSet, "api-maintenance")
+router.register("checkups", upkeep.CheckupViewSet, "api-checkup")
+router.register("secrets", secrets.SecretViewSet, "api-secret")
 router.register("tokens", access.TokenViewSet, "api-token")
 router.register("sign-in-links", access.SignInLinkViewSet, "api-sign-in-link")
 
 urlpatterns = [
     path("schema/", SpectacularAPIView.as_view(), name="api-schema"),
     path("docs/", SpectacularSwaggerSplitView.as_view(url_name="api-schema"), name="api-docs"),
+    path("me/", access.IdentityView.as_view(), name="api-me"),
     *router.urls,
 ]

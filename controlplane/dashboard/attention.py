@@ -12,11 +12,10 @@ from controlplane.accounts.models import User
 from jobs.models import Job
 from jobs.states import LIVE_JOB_STATES
 from muster.units import about_duration, counted, listed
-from scheduler.models import Control, DeviceShare, Node, NodeState
+from scheduler.models import Control, Device, DeviceShare, Maintenance, Node, NodeState
 
-STALE_AFTER = timedelta(seconds=30)
 IDLE_AFTER = timedelta(minutes=10)
-MOST_JOBS = 5
+MOST_OF_A_KIND = 5
 _TROUBLE = {
     "lost": ("error", Q(state=NodeState.LOST), "Jobs that ran there have been moved."),
     "unreachable": ("warning", Q(state=NodeState.UNREACHABLE), "Nothing new is placed there."),
@@ -37,7 +36,7 @@ class Concern:
 
 
 def concerns(user: User) -> list[Concern]:
-    return [*_scheduler(), *_nodes(), *_jobs(user)]
+    return [*_scheduler(), *_nodes(), *_upkeep(), *_jobs(user)]
 
 
 def idle_shares() -> QuerySet[DeviceShare]:
@@ -49,14 +48,19 @@ def idle_shares() -> QuerySet[DeviceShare]:
 
 
 def _scheduler() -> Iterator[Concern]:
-    ticked_at = Control.objects.values_list("ticked_at", flat=True).first()
-    remedy = "No job will start or be preempted. Check that Celery's worker and beat are running."
-    if ticked_at is None:
-        yield Concern("error", "The scheduler has not run yet.", remedy)
-    elif (silence := timezone.now() - ticked_at) > STALE_AFTER:
-        yield Concern(
-            "error", f"The scheduler last ran {about_duration(silence.total_seconds())} ago.", remedy
-        )
+    if stall := Control.objects.get().stall:
+        remedy = "No job will start or be preempted. Check that Celery's worker and beat are running."
+        yield Concern("error", stall, remedy)
+
+
+def _upkeep() -> Iterator[Concern]:
+    withheld = Device.objects.filter(present=True, node__state=NodeState.READY).exclude(withheld="")
+    for device in withheld.select_related("node")[:MOST_OF_A_KIND]:
+        headline = f"GPU {device.index} of {device.node} is withheld:"
+        yield Concern("warning", headline, f"{device.withheld}.", reverse("node", args=[device.node.name]))
+    for window in Maintenance.objects.prefetch_related("nodes")[:MOST_OF_A_KIND]:
+        where = listed(list(window.nodes.all()), most=3) or "every node"
+        yield Concern("warning", f"Planned on {where}:", str(window))
 
 
 def _nodes() -> Iterator[Concern]:
@@ -72,10 +76,10 @@ def _jobs(user: User) -> Iterator[Concern]:
     by_job = idle_shares().values_list("placement__replica__attempt__job")
     idle = dict(by_job.annotate(Count("device", distinct=True)))
     wasteful = sorted(live.filter(pk__in=idle).only("name"), key=lambda job: -idle[job.pk])
-    for job in wasteful[:MOST_JOBS]:
+    for job in wasteful[:MOST_OF_A_KIND]:
         headline = f"{job.name} holds {counted(idle[job.pk], 'idle GPU')}."
         detail = f"Allocated, yet unused for over {about_duration(IDLE_AFTER.total_seconds())}."
         yield Concern("warning", headline, detail, job.get_absolute_url())
-    for job in live.filter(missed_save=True).only("name")[:MOST_JOBS]:
+    for job in live.filter(missed_save=True).only("name")[:MOST_OF_A_KIND]:
         detail = "Check that it handles its signal, and that its grace is long enough."
         yield Concern("warning", f"{job.name} was killed before it saved.", detail, job.get_absolute_url())

@@ -25,15 +25,15 @@ def tiles(nodes: Sequence[Node]) -> SafeString:
     )
     wasted = set(idle_shares().values_list("device", flat=True))
     devices = defaultdict(list)
-    for node_id, device, disabled in Device.objects.filter(present=True).values_list(
-        "node", "pk", "disabled"
+    for node_id, device, disabled, withheld in Device.objects.filter(present=True).values_list(
+        "node", "pk", "disabled", "withheld"
     ):
-        devices[node_id].append((device, disabled))
+        devices[node_id].append((device, disabled or bool(withheld)))
 
-    def colour(node: Node, device: int, disabled: bool) -> str:
+    def colour(node: Node, device: int, closed: bool) -> str:
         if device in holders and node.state == NodeState.READY:
             return "is-warning" if device in wasted else hue_of(holders[device])
-        return "is-down" if disabled or node.closed else "is-idle"
+        return "is-down" if closed or node.closed else "is-idle"
 
     rows, base = [], reverse("cluster")
     for node in nodes:

@@ -28,6 +28,7 @@ urlpatterns = [
         "jobs/<int:job_id>/start/", job.forecast, {"template": "dashboard/job/start.html"}, name="job-start"
     ),
     path("jobs/<int:job_id>/variables/", job.variables, name="job-variables"),
+    path("jobs/<int:job_id>/outputs/", job.outputs, name="job-outputs"),
     path("jobs/<int:job_id>/events/", job.events, name="job-events"),
     path("jobs/<int:job_id>/spec/", job.spec, name="job-spec"),
     path("jobs/<int:job_id>/logs/", logs.logs, name="job-logs"),

@@ -1,6 +1,5 @@
 """The tokens that `muster up` keeps in its home, so that they stay the same from one run to the next."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +7,6 @@ from controlplane.accounts.actions import create_token
 from controlplane.accounts.models import Token, TokenKind, User
 from jobs.audit import INSTALLER
 from muster.files import write_atomically
-from muster.home import CLIENT_FILE
 
 TOKEN_NAME = "muster-up"
 
@@ -21,7 +19,3 @@ def kept_token(home: Path, kind: TokenKind, admin: User) -> str:
     _, secret = create_token(TOKEN_NAME, kind, admin, actor=INSTALLER)
     write_atomically(path, secret, durable=True)
     return secret
-
-
-def write_client_file(home: Path, url: str, token: str) -> None:
-    write_atomically(home / CLIENT_FILE, json.dumps({"url": url, "token": token}, indent=2) + "\n")

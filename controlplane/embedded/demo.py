@@ -62,7 +62,7 @@ def demo(url: str, token: str) -> Iterator[Demo]:
         if client.jobs(name=NAME, limit=1):
             yield Demo("/", "The demo has run in this home before. To see it again, choose another --home.")
             return
-        room = Room.among([node["capacity"]["gpu"] for node in client.nodes() if node["status"] == "ready"])
+        room = Room.among([len(node["devices"]) for node in client.nodes() if node["status"] == "ready"])
         # Other policies would tell another story, and the urgent job must not preempt real work.
         if not room.fits_the_story or settings.MUSTER_POLICY != "goodput" or _is_busy(client):
             job = client.submit(_training(client, room, replicas=min(room.slots, MOST_WORKERS)))["id"]

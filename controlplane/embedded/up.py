@@ -14,7 +14,7 @@ from django.db.migrations.executor import MigrationExecutor
 
 from controlplane.accounts.actions import create_sign_in_path, ensure_admin
 from controlplane.accounts.models import TokenKind
-from controlplane.embedded.credentials import TOKEN_NAME, kept_token, write_client_file
+from controlplane.embedded.credentials import TOKEN_NAME, kept_token
 from controlplane.embedded.demo import Demo, demo
 from controlplane.embedded.services import Services, listen
 from jobs.audit import INSTALLER
@@ -23,6 +23,7 @@ from jobs.models import Job
 from muster.agent.agent import Agent
 from muster.agent.host import Host, host_agent
 from muster.agent.network import Network, named_network, outward_network
+from muster.client import remember
 from muster.home import CLIENT_FILE, claim
 from muster.protocol import LeaveCause, Leaving
 from muster.units import counted
@@ -80,7 +81,7 @@ class Embedded:
             token = kept_token(self._home, TokenKind.USER, admin)
             link = create_sign_in_path(admin, actor=INSTALLER)
             shown = stack.enter_context(demo(url, token)) if self._options.demo else None
-            write_client_file(self._home, url, token)
+            remember(url, token)
             public_url = f"http://{endpoint(network.address, port)}" if host in _EVERYWHERE else url
             self._greet(public_url, link, shown)
 

@@ -31,6 +31,9 @@ class Migration(migrations.Migration):
                 ('time_limit', models.FloatField(help_text="Seconds: the spec's, else its queue's.", null=True)),
                 ('key', models.CharField(default=jobs.models.job.new_key, editable=False, max_length=32)),
                 ('idempotency_key', models.CharField(blank=True, max_length=255)),
+                ('array_size', models.PositiveIntegerField(help_text='Set if it is an array, which runs nothing.', null=True)),
+                ('array_index', models.PositiveIntegerField(null=True)),
+                ('gated', models.BooleanField(default=False, help_text='It is out of line until other jobs end, or its array lets it in.')),
                 ('state', models.CharField(choices=[('queued', 'Queued'), ('starting', 'Starting'), ('running', 'Running'), ('stopping', 'Stopping'), ('suspended', 'Suspended'), ('succeeded', 'Succeeded'), ('failed', 'Failed'), ('cancelled', 'Cancelled')], default='queued', max_length=16)),
                 ('goal', models.CharField(choices=[('run', 'Run'), ('suspend', 'Suspend'), ('cancel', 'Cancel')], default='run', max_length=16)),
                 ('reason', models.TextField(blank=True, help_text='Why it waits, or why it ended.')),
@@ -44,6 +47,8 @@ class Migration(migrations.Migration):
                 ('due_at', models.DateTimeField(db_index=True, help_text='The end of its `deadline`.', null=True)),
                 ('expires_at', models.DateTimeField(db_index=True, help_text='The end of its `keep_for`.', null=True)),
                 ('expired', models.BooleanField(default=False, help_text='It is kept only for usage and the audit log.')),
+                ('webhook_due_at', models.DateTimeField(db_index=True, null=True)),
+                ('webhook_tries', models.PositiveSmallIntegerField(default=0)),
                 ('attempt_count', models.PositiveIntegerField(default=0)),
                 ('failures', models.PositiveIntegerField(default=0, help_text='Attempts charged to `retries`.')),
                 ('run_seconds', models.FloatField(default=0, help_text='Running time of the attempts that have ended.')),
@@ -58,8 +63,10 @@ class Migration(migrations.Migration):
                 ('missed_save', models.BooleanField(default=False)),
                 ('target', models.PositiveIntegerField(null=True)),
                 ('yielded_at', models.DateTimeField(help_text='When it gave way to `beneficiary`.', null=True)),
+                ('array', models.ForeignKey(db_index=False, null=True, on_delete=django.db.models.deletion.CASCADE, related_name='members', to='jobs.job')),
                 ('beneficiary', models.ForeignKey(null=True, on_delete=django.db.models.deletion.SET_NULL, related_name='+', to='jobs.job')),
                 ('owner', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='jobs', to=settings.AUTH_USER_MODEL)),
+                ('resume_from', models.ForeignKey(null=True, on_delete=django.db.models.deletion.SET_NULL, related_name='+', to='jobs.job')),
             ],
         ),
         migrations.CreateModel(
@@ -80,12 +87,22 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name='Dependency',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('when', models.CharField(max_length=16)),
+                ('job', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='dependencies', to='jobs.job')),
+                ('on', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='+', to='jobs.job')),
+            ],
+        ),
+        migrations.CreateModel(
             name='Attempt',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('number', models.PositiveIntegerField()),
                 ('state', models.CharField(choices=[('starting', 'Starting'), ('running', 'Running'), ('stopping', 'Stopping'), ('ended', 'Ended')], default='starting', max_length=16)),
                 ('token', models.CharField(default=jobs.models.job.new_key, editable=False, max_length=32)),
+                ('sealed_secrets', models.JSONField(editable=False, help_text='As they were at its start; emptied at its end. Null if it has none.', null=True)),
                 ('cluster_spec', models.JSONField(null=True)),
                 ('agreement', models.CharField(blank=True, max_length=300)),
                 ('deadline', models.DateTimeField(db_index=True, help_text='Of the barrier, then of the time limit.', null=True)),
@@ -149,6 +166,7 @@ class Migration(migrations.Migration):
                 ('key', models.CharField(default=jobs.models.job.new_key, help_text='Its name in the agent protocol.', max_length=32, unique=True)),
                 ('node_name', models.CharField(max_length=128)),
                 ('device_uuids', models.JSONField(default=list)),
+                ('threads', models.PositiveIntegerField(help_text='For each process, from its share of the CPUs.', null=True)),
                 ('state', models.CharField(choices=[('pending', 'Pending'), ('registered', 'Registered'), ('running', 'Running'), ('stopping', 'Stopping'), ('exited', 'Exited'), ('unstarted', 'Unstarted'), ('lost', 'Lost')], default='pending', max_length=16)),
                 ('retired', models.BooleanField(default=False, help_text='It has left the gang, which runs on without it.')),
                 ('observation_json', models.JSONField(help_text='What its agent last said of it.', null=True)),
@@ -203,13 +221,38 @@ class Migration(migrations.Migration):
                 'ordering': ['id'],
             },
         ),
+        migrations.CreateModel(
+            name='Secret',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('name', models.CharField(max_length=128)),
+                ('sealed', models.TextField()),
+                ('set_at', models.DateTimeField(auto_now=True)),
+                ('owner', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='secrets', to=settings.AUTH_USER_MODEL)),
+            ],
+            options={
+                'ordering': ['name'],
+            },
+        ),
         migrations.AddIndex(
             model_name='job',
             index=models.Index(fields=['state', '-id'], name='job_by_state'),
         ),
         migrations.AddIndex(
             model_name='job',
-            index=models.Index(fields=['state', 'expired', 'owner', 'queue', 'priority', 'name'], name='job_listing'),
+            index=models.Index(fields=['state', 'expired', 'owner', 'queue', 'priority', 'name', 'array'], name='job_listing'),
+        ),
+        migrations.AddIndex(
+            model_name='job',
+            index=models.Index(fields=['owner', 'name'], name='job_by_name'),
+        ),
+        migrations.AddIndex(
+            model_name='job',
+            index=models.Index(condition=models.Q(('array__isnull', False)), fields=['array', 'state', 'gated'], name='members'),
+        ),
+        migrations.AddIndex(
+            model_name='job',
+            index=models.Index(condition=models.Q(('array_size__isnull', False)), fields=['state'], name='arrays'),
         ),
         migrations.AddConstraint(
             model_name='job',
@@ -226,5 +269,9 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name='role',
             constraint=models.UniqueConstraint(fields=('job', 'name'), name='role_named_once'),
+        ),
+        migrations.AddConstraint(
+            model_name='secret',
+            constraint=models.UniqueConstraint(fields=('owner', 'name'), name='secret_named_once'),
         ),
     ]

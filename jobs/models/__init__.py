@@ -1,6 +1,7 @@
 from jobs.models.attempt import Attempt, Replica, Setback
 from jobs.models.event import Event
-from jobs.models.job import Job, Role
+from jobs.models.job import Dependency, Job, Role
 from jobs.models.queue import Queue
+from jobs.models.secret import Secret
 
-__all__ = ["Attempt", "Event", "Job", "Queue", "Replica", "Role", "Setback"]
+__all__ = ["Attempt", "Dependency", "Event", "Job", "Queue", "Replica", "Role", "Secret", "Setback"]

@@ -27,6 +27,11 @@ class Attempt(models.Model):
     number = models.PositiveIntegerField()
     state = models.CharField(max_length=16, choices=AttemptState, default=AttemptState.STARTING)
     token = models.CharField(max_length=32, default=new_key, editable=False)
+    sealed_secrets = models.JSONField(
+        null=True,
+        editable=False,
+        help_text="As they were at its start; emptied at its end. Null if it has none.",
+    )
     cluster_spec = models.JSONField(null=True)
     agreement = models.CharField(max_length=300, blank=True)
     deadline = models.DateTimeField(
@@ -83,6 +88,7 @@ class Attempt(models.Model):
             agreement=self.agreement,
             token=self.token,
             longest_grace=max(job.spec.termination.grace, job.queue.max_grace.total_seconds()),
+            in_array=job.in_array,
         )
 
 
@@ -96,6 +102,9 @@ class Replica(models.Model):
     )
     node_name = models.CharField(max_length=128)
     device_uuids = models.JSONField(default=list)
+    threads = models.PositiveIntegerField(
+        null=True, help_text="For each process, from its share of the CPUs."
+    )
     state = models.CharField(max_length=16, choices=ReplicaState, default=ReplicaState.PENDING)
     retired = models.BooleanField(default=False, help_text="It has left the gang, which runs on without it.")
 
@@ -150,6 +159,7 @@ class Replica(models.Model):
             devices=tuple(self.device_uuids),
             checkpoint_dir=self.checkpoint_dir,
             output_dir=self.output_dir,
+            threads=self.threads,
         )
 
     @property

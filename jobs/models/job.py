@@ -9,6 +9,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from jobs.frameworks import FRAMEWORKS, Framework
+from jobs.gang import ArrayPlace
 from jobs.models.queue import Queue
 from jobs.spec.schema import JobSpec
 from jobs.states import LIVE_JOB_STATES, Goal, JobState
@@ -32,6 +33,10 @@ class JobQuerySet(models.QuerySet["Job"]):
         """Those whose `keep_for` has not run out."""
         return self.filter(expired=False)
 
+    def runnable(self) -> "JobQuerySet":
+        """Not arrays, which only stand for their members."""
+        return self.filter(array_size=None)
+
 
 class JobManager(models.Manager["Job"]):
     def get_queryset(self) -> JobQuerySet:
@@ -53,6 +58,16 @@ class Job(models.Model):
     key = models.CharField(max_length=32, default=new_key, editable=False)
     idempotency_key = models.CharField(max_length=255, blank=True)
 
+    array_size = models.PositiveIntegerField(
+        null=True, help_text="Set if it is an array, which runs nothing."
+    )
+    array = models.ForeignKey("self", models.CASCADE, null=True, related_name="members", db_index=False)
+    array_index = models.PositiveIntegerField(null=True)
+    gated = models.BooleanField(
+        default=False, help_text="It is out of line until other jobs end, or its array lets it in."
+    )
+    resume_from = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
+
     state = models.CharField(max_length=16, choices=JobState, default=JobState.QUEUED)
     goal = models.CharField(max_length=16, choices=Goal, default=Goal.RUN)
     reason = models.TextField(blank=True, help_text="Why it waits, or why it ended.")
@@ -71,6 +86,8 @@ class Job(models.Model):
     due_at = models.DateTimeField(null=True, db_index=True, help_text="The end of its `deadline`.")
     expires_at = models.DateTimeField(null=True, db_index=True, help_text="The end of its `keep_for`.")
     expired = models.BooleanField(default=False, help_text="It is kept only for usage and the audit log.")
+    webhook_due_at = models.DateTimeField(null=True, db_index=True)
+    webhook_tries = models.PositiveSmallIntegerField(default=0)
 
     attempt_count = models.PositiveIntegerField(default=0)
     failures = models.PositiveIntegerField(default=0, help_text="Attempts charged to `retries`.")
@@ -97,8 +114,13 @@ class Job(models.Model):
             models.Index(fields=["state", "-id"], name="job_by_state"),
             # Counting, searching and sorting read every job, and this is far narrower than the table.
             models.Index(
-                fields=["state", "expired", "owner", "queue", "priority", "name"], name="job_listing"
+                fields=["state", "expired", "owner", "queue", "priority", "name", "array"], name="job_listing"
             ),
+            models.Index(fields=["owner", "name"], name="job_by_name"),
+            models.Index(
+                fields=["array", "state", "gated"], condition=Q(array__isnull=False), name="members"
+            ),
+            models.Index(fields=["state"], condition=Q(array_size__isnull=False), name="arrays"),
         ]
         constraints = [
             models.UniqueConstraint(
@@ -131,6 +153,16 @@ class Job(models.Model):
     def is_final(self) -> bool:
         return self.state not in LIVE_JOB_STATES
 
+    @property
+    def is_array(self) -> bool:
+        return self.array_size is not None
+
+    @property
+    def in_array(self) -> ArrayPlace | None:
+        if self.array is None or self.array_index is None:
+            return None
+        return ArrayPlace(self.array.pk, self.array_index, self.array.array_size or 0)
+
     def due_from(self, start: datetime) -> datetime | None:
         """The end of its deadline, whose clock stops while it is suspended and then starts afresh."""
         runs = self.spec.deadline and self.goal == Goal.RUN
@@ -140,7 +172,8 @@ class Job(models.Model):
         """The fields to set as it reaches a final state."""
         keep = self.spec.keep_for
         expires_at = None if keep is None else now + timedelta(seconds=max(keep, SHORTEST_KEEP_SECONDS))
-        return {"ended_at": now, "due_at": None, "expires_at": expires_at}
+        webhook_due_at = now if self.spec.webhook else None
+        return {"ended_at": now, "due_at": None, "expires_at": expires_at, "webhook_due_at": webhook_due_at}
 
     def may_be_changed_by(self, user: Any) -> bool:
         return bool(user.is_superuser or user.pk == self.owner_id)
@@ -168,3 +201,14 @@ class Role(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Dependency(models.Model):
+    """One entry of a job's `after`. It is deleted once it has been decided."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="dependencies")
+    on = models.ForeignKey(Job, models.PROTECT, related_name="+")
+    when = models.CharField(max_length=16)
+
+    def __str__(self) -> str:
+        return f"job {self.on_id} to {self.when.removesuffix('ed')}"

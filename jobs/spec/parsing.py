@@ -11,6 +11,7 @@ from jobs.frameworks import FRAMEWORKS
 from jobs.spec.documents import read_documents
 from jobs.spec.errors import WHOLE_SPEC, SpecError
 from jobs.spec.options import MpiOptions, MXNetOptions, PyTorchOptions, Rendezvous, TensorFlowOptions
+from jobs.spec.pipelines import After, Array, Webhook
 from jobs.spec.placeholders import refuse_placeholders
 from jobs.spec.schema import (
     MAX_REPLICAS,
@@ -38,6 +39,9 @@ _SECTIONS: dict[str, type[Section]] = {
     "roles.NAME.replicas": Replicas,
     "roles.NAME.resources": Resources,
     "success": Success,
+    "array": Array,
+    "after": After,
+    "webhook": Webhook,
     "kubeflow": Origin,
     **_OPTIONS,
     "pytorch.rendezvous": Rendezvous,
@@ -92,6 +96,7 @@ def in_words(error: ErrorDetails) -> str:
 
 def _unknown_field(path: Sequence[str]) -> str:
     *parents, name = path
+    parents = parents[:1] if "after" in parents[:1] else parents
     section = _SECTIONS.get(".".join(["roles", "NAME", *parents[2:]] if "roles" in parents[:1] else parents))
     known = list((section or JobSpec).model_fields)
     if nearest := get_close_matches(name.lower(), known, n=1, cutoff=0.7):
@@ -134,6 +139,8 @@ def _conflicts(spec: JobSpec) -> Iterator[tuple[str, str]]:
             advice = "give a list such as [python, train.py], or a string"
             because = ", and on a host the image's entrypoint is not there to run" if role.image else ""
             yield f"roles.{name}.command", f"is missing{because}; {advice}"
+        for secret in role.env.keys() & set(spec.secrets or ()):
+            yield f"roles.{name}.env.{secret}", "is also among `secrets`; drop one"
         if role.args and isinstance(role.command, str):
             yield f"roles.{name}.args", "cannot follow a command that is a string; put them in it"
     yield from framework.problems(spec)

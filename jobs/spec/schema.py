@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from jobs.spec.options import MpiOptions, MXNetOptions, PyTorchOptions, TensorFlowOptions
+from jobs.spec.pipelines import After, Array, JobReference, Webhook
 from jobs.spec.pod_template import PodTemplate
 from jobs.spec.section import Section
 from jobs.spec.values import (
@@ -22,10 +23,12 @@ from jobs.spec.values import (
     Gpu,
     Label,
     Memory,
+    SecretName,
     Signal,
     Text,
     Timeout,
     Whole,
+    as_text,
     matching,
     number_or,
     one_of,
@@ -33,6 +36,7 @@ from jobs.spec.values import (
 
 MAX_ROLES = 32
 MAX_REPLICAS = 10_000
+MAX_SETUP = 16_000
 
 Size = Annotated[Whole, Field(ge=0, le=MAX_REPLICAS)]
 RoleName = Annotated[
@@ -40,6 +44,7 @@ RoleName = Annotated[
 ]
 Name = Annotated[Text, matching(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "1 to 200 printable characters")]
 Directory = Annotated[Text, matching(r"/.{0,4000}", "an absolute path")]
+Location = Annotated[Text, matching(r".{1,4000}", "a path, on one line")]
 Image = Annotated[Text, matching(r"\S{1,1000}", "a name such as pytorch/pytorch:2.5.0")]
 Priority = Annotated[Whole, Field(ge=-(10**9), le=10**9)]
 Restart = Annotated[Literal["on_failure", "exit_code", "never"], one_of("on_failure", "exit_code", "never")]
@@ -113,6 +118,14 @@ def _lower_case(given: Any) -> Any:
 
 def _one_or_many(given: Any) -> Any:
     return given if isinstance(given, list) else [given]
+
+
+def _as_script(given: Any) -> str:
+    """A script, or a list of its lines."""
+    script = "\n".join(map(as_text, _one_or_many(given))).replace("\r\n", "\n")
+    if len(script.encode()) > MAX_SETUP:
+        raise ValueError(f"is longer than {MAX_SETUP:,} bytes; put it in a file, and `source` that")
+    return script
 
 
 class Resources(Section):
@@ -202,6 +215,17 @@ class JobSpec(Section):
     silence_timeout: Timeout | None = None
     code: Annotated[Text, matching(r"[0-9a-f]{64}", "the digest that an upload returned")] | None = None
     workdir: Directory | None = None
+    conda: Location | None = None
+    venv: Location | None = None
+    setup: Annotated[str, BeforeValidator(_as_script)] | None = None
+    required_paths: Annotated[list[Location], BeforeValidator(_one_or_many), Field(max_length=100)] | None = (
+        None
+    )
+    secrets: Annotated[list[SecretName], BeforeValidator(_one_or_many), Field(max_length=32)] | None = None
+    resume_from: JobReference | None = None
+    array: Array | None = None
+    after: Annotated[list[After], BeforeValidator(_one_or_many), Field(max_length=100)] | None = None
+    webhook: Webhook | None = None
     pytorch: PyTorchOptions | None = None
     tensorflow: TensorFlowOptions | None = None
     mxnet: MXNetOptions | None = None
@@ -235,6 +259,10 @@ class JobSpec(Section):
     @property
     def kind(self) -> str | None:
         return self.kubeflow.kind if self.kubeflow else None
+
+    @property
+    def needed_secrets(self) -> list[str]:
+        return [*(self.secrets or ()), *([self.webhook.secret] if self.webhook else ())]
 
     def in_container(self, role: str) -> bool:
         return self.roles[role].image is not None and not self.on_host

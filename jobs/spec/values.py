@@ -105,6 +105,8 @@ Text = Annotated[str, BeforeValidator(as_text)]
 Whole = Annotated[int, BeforeValidator(_whole_number)]
 Count = Annotated[Whole, Field(ge=0, le=MAX_COUNT)]
 Label = Annotated[Text, matching(r".{0,255}", "at most 255 characters on one line")]
+SECRET_NAME = r"[A-Za-z_][A-Za-z0-9_]{0,127}"
+SecretName = Annotated[Text, matching(SECRET_NAME, "a variable's name, of letters, digits and _")]
 Signal = Annotated[Text, AfterValidator(_signal)]
 Cpu = Annotated[int, _read(units.parse_milli), PlainSerializer(units.format_milli), _typed_as(2, "500m")]
 Gpu = Annotated[int, _read(_gpu), PlainSerializer(units.format_milli), _typed_as(1, 0.5)]

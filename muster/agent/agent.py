@@ -9,6 +9,7 @@ import time
 from muster import __version__
 from muster.agent.connection import Connection
 from muster.agent.drivers.base import Driver
+from muster.agent.errands import Errands
 from muster.agent.shipping import LogShipper
 from muster.errors import MusterError
 from muster.protocol import HEARTBEAT_SECONDS, LeaveCause, Leaving, Observation, Order, Reading, Report, Stage
@@ -24,10 +25,12 @@ logger = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(self, connection: Connection, driver: Driver) -> None:
+    def __init__(self, connection: Connection, driver: Driver, errands: Errands | None = None) -> None:
         self.joined = threading.Event()
+        self.has_readings = threading.Event()
         self._connection = connection
         self._driver = driver
+        self._errands = errands
         self._shipper = LogShipper(connection)
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -76,6 +79,7 @@ class Agent:
     def note_readings(self, readings: list[Reading]) -> None:
         """They go with the next report."""
         self._readings = readings
+        self.has_readings.set()
 
     def _take_turn(self) -> None:
         with self._lock:
@@ -119,6 +123,8 @@ class Agent:
         while not self._stopping.is_set():
             try:
                 if desired := self._connection.await_desired(digest):
+                    if self._errands:
+                        self._errands.take(desired.errands)
                     self._apply(desired.orders)
                     digest = desired.digest
                 failures = 0

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from muster import protocol
-from muster.protocol import Desired, LogBatch, LogReceipt, Report, Stores
+from muster.protocol import Answer, Desired, LogBatch, LogReceipt, Report, Stores
 from muster.transport import Transport
 
 
@@ -23,6 +23,9 @@ class Connection:
     def send_logs(self, batch: LogBatch) -> LogReceipt:
         reply = self._transport.request("POST", "logs", content=batch.model_dump_json())
         return LogReceipt.model_validate_json(reply.content)
+
+    def answer(self, answer: Answer) -> None:
+        self._transport.request("POST", "answer", content=answer.model_dump_json())
 
     def await_desired(self, known_digest: str) -> Desired | None:
         """None if it stayed the same for the length of a poll."""

@@ -17,6 +17,7 @@ import psutil
 from muster.agent.agent import Agent
 from muster.agent.connection import Connection
 from muster.agent.drivers.process.driver import ProcessDriver
+from muster.agent.errands import STORE_MARKER, Errands
 from muster.agent.gpus import discover_gpus, watch_gpus
 from muster.agent.network import Network
 from muster.agent.notices import watch_platform
@@ -26,7 +27,7 @@ from muster.home import claim
 from muster.protocol import DeviceInfo, Inventory, NodeInfo, Store
 from muster_runtime.platforms import PLATFORMS
 
-STORE_MARKER = ".muster-store"
+FIRST_READING_SECONDS = 10.0
 logger = logging.getLogger(__name__)
 
 
@@ -62,14 +63,17 @@ def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
         driver = ProcessDriver(
             host.state, inventory, host.network, connection.download, host.passed_variables
         )
-        agent = Agent(connection, driver)
+        agent = Agent(
+            connection, driver, Errands(inventory.store, host.state, host.network.address, connection.answer)
+        )
         if host.platform:
             arguments = (PLATFORMS[host.platform](), agent.announce)
             threading.Thread(target=watch_platform, args=arguments, name="platform", daemon=True).start()
         if real := [gpu.uuid for node in inventory.nodes for gpu in node.devices if not gpu.simulated]:
             threading.Thread(
-                target=watch_gpus, args=(real, agent.note_readings), name="gpus", daemon=True
+                target=watch_gpus, args=(real, driver.owns, agent.note_readings), name="gpus", daemon=True
             ).start()
+            agent.has_readings.wait(FIRST_READING_SECONDS)  # or a GPU that is in use would be offered
         yield agent
 
 

@@ -40,4 +40,7 @@ class LogShipper:
     def _chunk(self, key: str, path: Path, limit: int) -> LogChunk:
         with path.open("rb") as file:
             file.seek(self._stored[key])
-            return LogChunk(key=key, offset=self._stored[key], data=file.read(limit))
+            data = file.read(limit)
+        if len(data) == limit:  # cut between lines, so that the server sees any secret whole
+            data = data[: data.rfind(b"\n") + 1] or data
+        return LogChunk(key=key, offset=self._stored[key], data=data)

@@ -1,12 +1,17 @@
 """Tokens, and signing in."""
 
+import os
+import sys
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from muster.cli.output import AsJson, note, print_json, print_table
-from muster.client import Client
+from muster.cli.arguments import AsJson
+from muster.cli.output import note, print_json, print_table, read_hidden
+from muster.client import Client, remember
+from muster.errors import RefusedError
+from muster.transport import server_url
 
 token = typer.Typer(help="Make, list and revoke tokens.", no_args_is_help=True)
 
@@ -49,3 +54,16 @@ def revoke(token_id: Annotated[int, Argument(metavar="ID")]) -> None:
 def dashboard() -> None:
     """Print a link that signs you in to the dashboard, once."""
     print(Client().sign_in_link())
+
+
+def login(url: Annotated[str, Argument(metavar="URL", help="The server, such as http://head:8470.")]) -> None:
+    """Use a server from now on. Asks for a token, or reads one from standard input."""
+    if sys.stdin.isatty():
+        note(f"Get a token from your admin, or make one at {str(server_url(url)).rstrip('/')}/account/.")
+    if not (secret := read_hidden("Token").strip()):
+        raise RefusedError("No token was given.")
+    client = Client(url, secret)
+    identity = client.whoami()
+    note(f"Signed in to {client.url} as {identity['user']}. The token is in {remember(client.url, secret)}.")
+    if overriding := next(filter(os.environ.get, ("MUSTER_URL", "MUSTER_TOKEN")), None):
+        note(f"warning: {overriding} is set, and wins over it.")

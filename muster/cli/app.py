@@ -3,14 +3,13 @@ from typing import Annotated
 import typer
 
 from muster import __version__
-from muster.cli import HANDED_OVER, access, agent, control, jobs, logs, nodes, run
+from muster.cli import HANDED_OVER, access, agent, control, jobs, logs, nodes, outputs, run, secrets, upkeep
 
 app = typer.Typer(
     help="Runs distributed training jobs on your team's GPUs.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
@@ -36,11 +35,14 @@ for _name, _summary in HANDED_OVER.items():
 # Whatever follows the program's name is the program's.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for _command in (
-    *(run.submit, jobs.ps, jobs.status, jobs.why, logs.logs, jobs.wait, jobs.events),
+    *(run.submit, jobs.ps, jobs.status, jobs.why, logs.logs, jobs.wait, jobs.events, outputs.outputs),
     *(control.cancel, control.preempt, control.suspend, control.resume, control.scale, control.priority),
-    *(jobs.usage, jobs.queues, nodes.nodes, nodes.drain, nodes.undrain, access.dashboard),
+    *(control.extend, jobs.usage, jobs.queues, nodes.nodes, nodes.drain, nodes.undrain, nodes.cordon),
+    *(nodes.uncordon, upkeep.doctor, access.login, access.dashboard),
 ):
     app.command()(_command)
 app.add_typer(nodes.node, name="node")
+app.add_typer(upkeep.maintenance, name="maintenance")
+app.add_typer(secrets.secret, name="secret")
 app.add_typer(access.token, name="token")
 app.add_typer(agent.agent, name="agent")

@@ -4,9 +4,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from muster.cli.output import AsJson, JobId, print_json, summary
-from muster.client import Client, Object
+from muster.cli.arguments import AsJson, JobId, seconds
+from muster.cli.output import print_json, summary
+from muster.client import Client
 from muster.errors import RefusedError
+from muster.objects import Job
+from muster.units import format_duration
 
 
 def cancel(
@@ -54,7 +57,18 @@ def priority(
     _show(Client().set_priority(job, value), as_json)
 
 
-def _show(job: Object, as_json: bool) -> None:
+def extend(
+    job: JobId, by: Annotated[str, Argument(metavar="TIME", help="Such as 12h.")], as_json: AsJson = False
+) -> None:
+    """Add to a job's time limit. For admins."""
+    extended = Client().extend(job, seconds("TIME", by))
+    if as_json:
+        print_json(extended)
+    else:
+        print(f"Job {job} may now run for {format_duration(extended['time_limit'] or 0)} in all.")
+
+
+def _show(job: Job, as_json: bool) -> None:
     if as_json:
         print_json(job)
     else:

@@ -1,16 +1,16 @@
 """Looking at jobs."""
 
-from datetime import datetime
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+from muster.cli.arguments import AsJson, JobId, seconds
 from muster.cli.output import (
-    AsJson,
-    JobId,
     elapsed,
     exit_code,
+    local_time,
     note,
     percent,
     print_answer,
@@ -18,10 +18,9 @@ from muster.cli.output import (
     print_table,
     summary,
 )
-from muster.client import FINAL_STATES, LIVE_STATES, Client, Object
-from muster.errors import MusterError, RefusedError
+from muster.client import FINAL_STATES, LIVE_STATES, Client
+from muster.errors import MusterError
 from muster.terminal import colours_only, one_line
-from muster.units import parse_duration
 
 RECENT = 10
 _PARTS = ("allocated", "training", "startup", "saving", "redone", "hung", "unknown")
@@ -32,15 +31,18 @@ def ps(
     state: Annotated[list[str] | None, Option(help="Only jobs in this state; may repeat.")] = None,
     owner: Annotated[str | None, Option(help="Only this user's jobs.")] = None,
     queue: Annotated[str | None, Option(help="Only this queue's jobs.")] = None,
+    array: Annotated[str | None, Option(metavar="JOB", help="The members of this array.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List the live jobs and the last few that ended. --json lists all."""
     client = Client()
-    if everything or state or as_json:
+    if array:
+        jobs = client.jobs(states=state or (), array=client.job(array)["id"])[::-1]
+    elif everything or state or as_json:
         jobs = client.jobs(states=state or (), owner=owner, queue=queue)
     else:
-        jobs = client.jobs(states=LIVE_STATES, owner=owner, queue=queue)
-        jobs += client.jobs(states=FINAL_STATES, limit=RECENT, owner=owner, queue=queue)
+        jobs = client.jobs(states=LIVE_STATES, owner=owner, queue=queue, members=False)
+        jobs += client.jobs(states=FINAL_STATES, limit=RECENT, owner=owner, queue=queue, members=False)
     if as_json:
         print_json(jobs)
     elif not jobs:
@@ -80,6 +82,8 @@ def status(
             f"{current['name']}, by {current['owner']}, in queue {current['queue']}: {client.url}/jobs/{job}/"
         )
     )
+    if current["array_size"]:
+        print(f"It is an array; `muster ps --array {job}` lists its members.")
     if goodput := next((percent(row["goodput"]) for row in client.usage("job", job=job)), None):
         print(f"Goodput: {goodput}")
     for warning in current["warnings"]:
@@ -96,13 +100,13 @@ def status(
             list(map(_replica_row, attempts[-1]["replicas"])),
         )
     failed = next((attempt for attempt in reversed(attempts) if attempt["first_failure"]), None)
-    if failed and (culprit := failed["first_failure"])["last_lines"]:
+    if failed and (culprit := failed["first_failure"]) and culprit["last_lines"]:
         print(f"\nLast lines of {culprit['role']}-{culprit['index']} in attempt {failed['number']}:")
         for line in culprit["last_lines"].split("\n"):
             print(f"  {one_line(line)}")
 
 
-def _attempt_row(attempt: Object) -> tuple[object, ...]:
+def _attempt_row(attempt: Mapping[str, Any]) -> tuple[object, ...]:
     return (
         attempt["number"],
         attempt["outcome"] or attempt["state"],
@@ -112,7 +116,7 @@ def _attempt_row(attempt: Object) -> tuple[object, ...]:
     )
 
 
-def _replica_row(replica: Object) -> tuple[object, ...]:
+def _replica_row(replica: Mapping[str, Any]) -> tuple[object, ...]:
     return (
         f"{replica['role']}-{replica['index']}",
         *(replica[name] for name in ("state", "node", "address")),
@@ -133,11 +137,7 @@ def wait(
 ) -> None:
     """Wait for a job to end. Exits 0 if it succeeded, else with its first failure's code, else 1."""
     try:
-        seconds = None if timeout is None else parse_duration(timeout)
-    except ValueError as error:
-        raise RefusedError(f"--timeout: {error}.") from None
-    try:
-        ended = Client().wait(job, seconds)
+        ended = Client().wait(job, None if timeout is None else seconds("--timeout", timeout))
     except TimeoutError as error:
         raise MusterError(str(error)) from None
     if as_json:
@@ -153,15 +153,13 @@ def events(job: JobId, as_json: AsJson = False) -> None:
     if as_json:
         print_json(found)
         return
-    rows = [
-        (f"{datetime.fromisoformat(e['at']).astimezone():%F %T}", e["actor"], e["message"]) for e in found
-    ]
+    rows = [(local_time(e["at"]), e["actor"], e["message"]) for e in found]
     print_table(("TIME", "ACTOR", "MESSAGE"), rows)
 
 
 def queues(as_json: AsJson = False) -> None:
     """List the queues against their quotas, in GPUs."""
-    found = Client().queues()
+    found: list[Any] = Client().queues()
     columns = ("name", "used", "quota", "borrow_limit", "user_limit", "weight", "running", "waiting")
     if as_json:
         print_json(found)
@@ -175,7 +173,7 @@ def usage(
     as_json: AsJson = False,
 ) -> None:
     """Show what became of the allocated GPU-hours."""
-    totals = Client().usage(by, since=since)
+    totals: list[Any] = Client().usage(by, since=since)
     if as_json:
         print_json(totals)
         return

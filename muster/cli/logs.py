@@ -9,9 +9,11 @@ from typing import Annotated, TextIO
 
 from typer import Option
 
-from muster.cli.output import JobId, note, summary
-from muster.client import Client, Object, patiently
+from muster.cli.arguments import JobId
+from muster.cli.output import note, summary
+from muster.client import Client, patiently
 from muster.errors import MusterError
+from muster.objects import Job
 from muster.terminal import colours_only
 
 LONGEST_HELD_LINE = 64 * 1024
@@ -49,7 +51,7 @@ def follow(
     role: str | None = None,
     index: int | None = None,
     tail: int | None = None,
-) -> Object:
+) -> Job:
     """Prints logs as they grow, and why the job waits when it does. Returns the job once it has ended."""
     printers: dict[int, _Printer] = {}
     latest = 1
@@ -79,7 +81,8 @@ def follow(
     said = None
     for turn, job in enumerate(client.watch(job_id, _note_outage)):
         patiently(partial(catch_up, turn == 0), _note_outage)
-        if turn and job["state"] in ("queued", "suspended") and job["reason"] != said:
+        waits = job["state"] in ("queued", "suspended") or (job["array_size"] and not job["ended_at"])
+        if turn and waits and job["reason"] != said:
             note(summary(job))
             said = job["reason"]
     return job

@@ -4,14 +4,15 @@ from collections import Counter
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from muster.cli.output import AsJson, note, print_json, print_table
-from muster.client import Client, Object
+from muster.cli.arguments import AsJson, NodeName
+from muster.cli.output import note, print_json, print_table
+from muster.client import Client
+from muster.objects import Node
 from muster.units import about_memory
 
 node = typer.Typer(help="Deal with a node that is lost or quarantined.", no_args_is_help=True)
-NodeName = Annotated[str, Argument(metavar="NODE")]
 
 
 def nodes(as_json: AsJson = False) -> None:
@@ -40,6 +41,18 @@ def undrain(name: NodeName, as_json: AsJson = False) -> None:
     _show(Client().undrain(name), as_json)
 
 
+def cordon(
+    name: NodeName, reason: Annotated[str, Option(help="Shown to users.")] = "", as_json: AsJson = False
+) -> None:
+    """Close a node, and leave what runs there alone."""
+    _show(Client().cordon(name, reason=reason), as_json)
+
+
+def uncordon(name: NodeName, as_json: AsJson = False) -> None:
+    """Open a cordoned node again."""
+    _show(Client().uncordon(name), as_json)
+
+
 @node.command()
 def lost(name: NodeName, as_json: AsJson = False) -> None:
     """Declare a node lost, so that its jobs restart elsewhere now."""
@@ -58,28 +71,31 @@ def remove(name: NodeName) -> None:
     Client().remove_node(name)
 
 
-def _show(changed: Object, as_json: bool) -> None:
+def _show(changed: Node, as_json: bool) -> None:
     if as_json:
         print_json(changed)
     else:
         _print_nodes([changed])
 
 
-def _print_nodes(found: list[Object]) -> None:
+def _print_nodes(found: list[Node]) -> None:
     print_table(
         ("NAME", "STATE", "ADDRESS", "POOL", "GPUS", "CPUS", "MEMORY", "DEVICES", "REASON"),
         list(map(_row, found)),
     )
 
 
-def _row(shown: Object) -> tuple[object, ...]:
+def _row(shown: Node) -> tuple[object, ...]:
     used, has = shown["allocated"], shown["capacity"]
     models = Counter(device["model"] for device in shown["devices"])
+    withheld = [
+        f"GPU {gpu['index']} is withheld: {gpu['withheld']}." for gpu in shown["devices"] if gpu["withheld"]
+    ]
     return (
-        *(shown[name] for name in ("name", "status", "address", "pool")),
+        *(shown["name"], shown["status"], shown["address"], shown["pool"]),
         f"{used['gpu']}/{has['gpu']}",
         f"{used['cpu']}/{has['cpu']}",
         f"{about_memory(used['memory'])}/{about_memory(has['memory'])}",
         ", ".join(f"{count} {model}" for model, count in models.items()),
-        shown["reason"],
+        " ".join(filter(None, [shown["reason"], *withheld])),
     )

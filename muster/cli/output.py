@@ -4,23 +4,23 @@ import json
 import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from muster.client import Object
+from muster.errors import RefusedError
+from muster.objects import Answer, Job
 from muster.terminal import one_line
 from muster.units import about_duration
 
-JobId = Annotated[int, typer.Argument(metavar="JOB", min=1, max=10**18 - 1, help="A job's id.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the API's object.")]
-
+MAX_HIDDEN_BYTES = 1 << 20
 _COLOURS = {
     **dict.fromkeys(["running", "starting"], "cyan"),
-    **dict.fromkeys(["succeeded", "ready"], "green"),
+    **dict.fromkeys(["succeeded", "ready", "ok"], "green"),
     **dict.fromkeys(["queued", "stopping", "suspended", "draining", "leaving", "unreachable"], "yellow"),
+    **dict.fromkeys(["cordoned", "maintenance"], "yellow"),
     **dict.fromkeys(
-        ["failed", "lost", "quarantined", "hung", "start_failed", "node_lost", "timed_out"], "red"
+        ["failed", "lost", "quarantined", "hung", "start_failed", "node_lost", "timed_out", "problem"], "red"
     ),
 }
 
@@ -49,35 +49,34 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> No
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(
-            heading, no_wrap=heading not in ("REASON", "MESSAGE", "NAME", "DEVICES"), overflow="fold"
+            heading,
+            no_wrap=heading not in ("REASON", "MESSAGE", "NAME", "DEVICES", "PATH", "NODES"),
+            overflow="fold",
         )
     for row in cells:
         table.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))
     Console().print(table)
 
 
-def print_answer(answer: Object, as_json: bool) -> None:
+def print_answer(answer: Answer, as_json: bool) -> None:
     """Why a job waits, or would."""
     if as_json:
         print_json(answer)
         return
     print(one_line(answer["reason"]))
     if answer["place_in_line"]:
-        estimate = (
-            answer["start_estimate"]
-            and f"{datetime.fromisoformat(answer['start_estimate']).astimezone():%F %T}"
-        )
+        estimate = answer["start_estimate"] and local_time(answer["start_estimate"])
         print(f"Place in line: {answer['place_in_line']}")
         print(f"Expected start: {estimate or 'unknown'}")
     if answer["would_start"]:
         print(one_line(answer["would_start"]))
 
 
-def summary(job: Object) -> str:
+def summary(job: Job) -> str:
     return one_line(f"Job {job['id']} {job['state']}: {job['reason']}")
 
 
-def exit_code(job: Object) -> int:
+def exit_code(job: Job) -> int:
     return 0 if job["state"] == "succeeded" else job["exit_code"] or 1
 
 
@@ -90,3 +89,20 @@ def elapsed(start: str | None, end: str | None = None) -> str | None:
 
 def percent(fraction: float | None) -> str | None:
     return None if fraction is None else f"{fraction:.0%}"
+
+
+def local_time(instant: str) -> str:
+    return f"{datetime.fromisoformat(instant).astimezone():%F %T}"
+
+
+def read_hidden(prompt: str) -> str:
+    """From a prompt on a terminal; else all of standard input, without the line end that `echo` adds."""
+    if sys.stdin.isatty():
+        return str(typer.prompt(prompt, hide_input=True, err=True))
+    data = sys.stdin.buffer.read(MAX_HIDDEN_BYTES)
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise RefusedError("The input is not text; encode it with base64.") from None
+    # In a value of several lines, such as a private key, the last line end matters.
+    return text if "\n" in (line := text.rstrip("\r\n")) else line

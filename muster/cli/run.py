@@ -3,17 +3,20 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from muster.cli.arguments import AsJson
 from muster.cli.logs import follow
-from muster.cli.output import AsJson, exit_code, note, print_answer, print_json, summary
-from muster.client import Client, Object
+from muster.cli.output import exit_code, note, print_answer, print_json, summary
+from muster.client import Client
 from muster.errors import RefusedError
 from muster.jobfile import read_job_file
+from muster.objects import Job
 from muster.units import about_memory, counted
 
 # What makes `python` on another node mean the caller's Python.
@@ -53,6 +56,26 @@ def run(
     workdir: Annotated[
         Path | None, Option(help="Run in this directory of the nodes; upload nothing.")
     ] = None,
+    conda: Annotated[str | None, Option(metavar="NAME|PATH", help="Default: the one that is active.")] = None,
+    venv: Annotated[str | None, Option(metavar="PATH", help="Default: the one that is active.")] = None,
+    no_environment: Annotated[
+        bool, Option("--no-environment", help="Use the nodes' PATH, and not yours.")
+    ] = False,
+    setup: Annotated[str | None, Option(metavar="SCRIPT", help="Run by bash on each node first.")] = None,
+    require: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Must exist on the nodes; may repeat.")
+    ] = None,
+    secret: Annotated[
+        list[str] | None, Option(metavar="NAME", help="One of your secrets; may repeat.")
+    ] = None,
+    resume_from: Annotated[
+        str | None, Option(metavar="JOB", help="Start from this job's checkpoint.")
+    ] = None,
+    after: Annotated[
+        list[str] | None, Option(metavar="JOB", help="Wait for it to succeed; may repeat.")
+    ] = None,
+    array: Annotated[str | None, Option(metavar="N[%K]", help="Run N copies, at most K at once.")] = None,
+    webhook: Annotated[str | None, Option(metavar="URL", help="Call this when it ends.")] = None,
     wait_for_nodes: Annotated[
         bool, Option("--wait-for-nodes", help="Queue it even if no node could hold it.")
     ] = False,
@@ -64,11 +87,12 @@ def run(
 ) -> None:
     """Upload this directory, run a command on the cluster, and stream its logs."""
     size = _size(replicas)
+    inherits = not (conda or venv or no_environment)
     worker = {
         "replicas": size,
         # The caller's shell has had its turn at `$$` already.
         "command": command[0] if _is_script(command) else [word.replace("$$", "$$$$") for word in command],
-        "env": _variables(env or []),
+        "env": _variables(env or [], CALLERS_ENVIRONMENT if inherits else ()),
         "resources": {
             "gpu": gpus,
             "cpu": cpus,
@@ -92,6 +116,14 @@ def run(
         "hang_timeout": hang_timeout,
         "silence_timeout": silence_timeout,
         "workdir": workdir and str(workdir.absolute()),
+        **(_active_environment() if inherits else {"conda": _on_nodes(conda), "venv": _on_nodes(venv, True)}),
+        "setup": setup,
+        "required_paths": require,
+        "secrets": secret,
+        "resume_from": resume_from,
+        "after": after,
+        "array": array and _array(array),
+        "webhook": webhook,
         "wait_for_nodes": wait_for_nodes,
         "suspend": suspend,
         "roles": {"worker": worker},
@@ -128,17 +160,16 @@ def submit(
         print_answer(client.dry_run(source, queue=queue, on_host=on_host or None), as_json)
         return
     code = _upload(client, upload) if upload else None
-    answer = client.submit(source, code=code, queue=queue, on_host=on_host or None)
-    jobs = answer.get("results", [answer])
+    jobs = client.submit_all(source, code=code, queue=queue, on_host=on_host or None)
     for warning in dict.fromkeys(warning for job in jobs for warning in job["warnings"]):
         note(f"warning: {warning}")
     if as_json:
-        print_json(answer.get("results", answer))
+        print_json(jobs if jobs[1:] else jobs[0])
     else:
         print(*(job["id"] for job in jobs), sep="\n")
 
 
-def _attend(client: Client, job_id: int, *, logs_to_stderr: bool) -> Object:
+def _attend(client: Client, job_id: int, *, logs_to_stderr: bool) -> Job:
     """Ctrl-C cancels, as it would a local command. Any other end of this process leaves the job running."""
     try:
         job = follow(client, job_id, sys.stderr if logs_to_stderr else sys.stdout)
@@ -148,6 +179,8 @@ def _attend(client: Client, job_id: int, *, logs_to_stderr: bool) -> Object:
         note(summary(client.wait(job_id)))
         raise typer.Exit(130) from None
     note(summary(job))
+    if job["array_size"]:
+        note(f"`muster ps --array {job_id}` lists its members, and `muster logs {job_id}` prints their logs.")
     return job
 
 
@@ -177,8 +210,35 @@ def _size(text: str) -> str | dict[str, str]:
     return {"min": match[1], "max": match[2]} if match[2] else text
 
 
-def _variables(given: list[str]) -> dict[str, str]:
-    variables = {name: os.environ[name] for name in CALLERS_ENVIRONMENT if name in os.environ}
+def _array(text: str) -> dict[str, str | None]:
+    if not (match := re.fullmatch(r"([0-9]+)(?:%([0-9]+))?", text)):
+        raise RefusedError(
+            f"--array takes a count, or 100%8 for at most 8 at once; not {text!r}. Indices start at 0."
+        )
+    return {"count": match[1], "max_running": match[2]}
+
+
+def _active_environment() -> dict[str, str]:
+    """Named in the spec, so that a node that lacks it says so, and does not run some other Python."""
+    folders = os.environ.get("PATH", "").split(os.pathsep)
+    active = {
+        field: prefix
+        for field, variable in (("venv", "VIRTUAL_ENV"), ("conda", "CONDA_PREFIX"))
+        if (prefix := os.environ.get(variable)) and str(Path(prefix, "bin")) in folders
+    }
+    first = sorted(active, key=lambda field: folders.index(str(Path(active[field], "bin"))))[:1]
+    return {field: active[field] for field in first}
+
+
+def _on_nodes(environment: str | None, is_path: bool = False) -> str | None:
+    """An upload leaves environments out, so a relative path means the one here."""
+    if environment and (is_path or "/" in environment) and not environment.startswith("~"):
+        return str(Path(environment).absolute())
+    return environment
+
+
+def _variables(given: list[str], inherited: Sequence[str]) -> dict[str, str]:
+    variables = {name: os.environ[name] for name in inherited if name in os.environ}
     for item in given:
         name, has_value, value = item.partition("=")
         if not has_value and name not in os.environ:

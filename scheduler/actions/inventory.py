@@ -46,17 +46,21 @@ def sync_inventory(agent: Agent, inventory: Inventory, *, actor: Actor) -> None:
     wake_cycle()
 
 
-def note_readings(agent: Agent, readings: list[Reading]) -> None:
+def note_readings(agent: Agent, readings: list[Reading], *, actor: Actor) -> None:
     by_uuid = {reading.uuid: reading for reading in readings}
     devices = list(Device.objects.filter(node__agent=agent, uuid__in=by_uuid))
     for device in devices:
-        device.utilisation, device.memory_used = (
-            by_uuid[device.uuid].utilisation,
-            by_uuid[device.uuid].memory_used,
-        )
+        reading = by_uuid[device.uuid]
+        if bool(reading.withheld) != bool(device.withheld):
+            news = f"is withheld: {reading.withheld}" if reading.withheld else "is no longer withheld"
+            kind = "device.withheld" if reading.withheld else "device.restored"
+            record(kind, f"GPU {device.index} of {device.node} {news}.", actor=actor, node=device.node.name)
+            wake_cycle()
+        device.utilisation, device.memory_used = reading.utilisation, reading.memory_used
+        device.withheld = reading.withheld
         idle = device.utilisation is not None and device.utilisation < IDLE_PERCENT
         device.idle_since = (device.idle_since or timezone.now()) if idle else None
-    Device.objects.bulk_update(devices, ["utilisation", "memory_used", "idle_since"])
+    Device.objects.bulk_update(devices, ["utilisation", "memory_used", "withheld", "idle_since"])
 
 
 def _labels(info: NodeInfo) -> dict[str, str]:

@@ -1,9 +1,12 @@
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.db import transaction
 
 from jobs.models import Attempt, Job
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -15,3 +18,12 @@ def locked_job(job_id: int) -> Iterator[Job]:
 
 def live_attempt(job: Job) -> Attempt | None:
     return job.attempts.filter(ended_at=None).first()
+
+
+@contextmanager
+def alone(what: str) -> Iterator[None]:
+    """One row that raises must not jam the rest."""
+    try:
+        yield
+    except Exception:
+        logger.exception("Could not see to %s", what)

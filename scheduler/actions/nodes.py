@@ -38,6 +38,22 @@ def undrain(node: Node, *, actor: Actor) -> None:
             wake_cycle()
 
 
+def cordon(node: Node, reason: str, *, actor: Actor) -> None:
+    """Closes a node, and leaves what runs there alone."""
+    reason = reason or f"Cordoned by {actor.name}."
+    with transaction.atomic():
+        Node.objects.filter(pk=node.pk).update(cordon_reason=reason)
+        record("node.cordoned", f"Cordoned {node}: {reason}", actor=actor, node=node.name)
+        wake_cycle()
+
+
+def uncordon(node: Node, *, actor: Actor) -> None:
+    with transaction.atomic():
+        if Node.objects.filter(pk=node.pk).exclude(cordon_reason="").update(cordon_reason=""):
+            record("node.uncordoned", f"{node} is no longer cordoned.", actor=actor, node=node.name)
+            wake_cycle()
+
+
 def declare_lost(node: Node, *, actor: Actor) -> None:
     """For an admin who knows that a node is dead, and need not wait for `lost_after`."""
     with transaction.atomic():

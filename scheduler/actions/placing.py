@@ -7,9 +7,11 @@ from datetime import datetime, timedelta
 from django.db.models import Sum
 from django.utils import timezone
 
+from jobs import vault
 from jobs.audit import Actor, record
+from jobs.launch import threads_for
 from jobs.models import Attempt, Job, Replica
-from jobs.states import UNRELEASED_STATES, Conflict, JobState, ReplicaState, move, move_all
+from jobs.states import UNRELEASED_STATES, Conflict, Goal, JobState, ReplicaState, move, move_all
 from muster.units import counted
 from scheduler.actions.locking import locked_job
 from scheduler.core import WHOLE_GPU, Slot, Start
@@ -17,15 +19,29 @@ from scheduler.models import Device, DeviceShare, Node, Placement
 from scheduler.wakeups import wake_agents, wake_cycle
 
 
-def start_attempt(start: Start, *, actor: Actor) -> Attempt:
+def start_attempt(start: Start, *, actor: Actor) -> None:
     """Commits a planned gang whole. Raises Conflict if the world has changed since the snapshot."""
     with locked_job(start.job) as job:
-        if job.state != JobState.QUEUED:
+        if job.state != JobState.QUEUED or job.gated:
             raise Conflict(f"{job} is no longer queued")
         slots = _in_rank_order(job, start.slots)
         now = timezone.now()
+        secrets = job.spec.secrets or ()
+        if problem := vault.why_unavailable(job.owner_id, secrets):
+            move(
+                job,
+                JobState.SUSPENDED,
+                goal=Goal.SUSPEND,
+                due_at=None,
+                reason=f"Suspended, because {problem}.",
+            )
+            record("job.suspended", job.reason, actor=actor, job=job)
+            return
         attempt = Attempt.objects.create(
-            job=job, number=job.attempt_count + 1, deadline=now + timedelta(seconds=job.spec.start_timeout)
+            job=job,
+            number=job.attempt_count + 1,
+            sealed_secrets=vault.sealed_secrets(job.owner_id, secrets) or None,
+            deadline=now + timedelta(seconds=job.spec.start_timeout),
         )
         nodes = place(attempt, slots, ranks=range(len(slots)))
         gang = f"{counted(len(slots), 'replica')} on {counted(len(nodes), 'node')}"
@@ -39,16 +55,15 @@ def start_attempt(start: Start, *, actor: Actor) -> Attempt:
             target=None,
         )
         record("attempt.placed", f"Attempt {attempt.number}: placed {gang}.", actor=actor, job=job)
-    return attempt
 
 
 def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list[Node]:
     """Makes a replica for each slot, once their nodes are locked and found to have the room."""
     locked = Node.objects.select_for_update(no_key=True).filter(pk__in={slot.node for slot in slots})
     nodes = {node.pk: node for node in locked.order_by("pk")}
-    uuids = dict(
-        Device.objects.filter(node__in=nodes, present=True, disabled=False).values_list("pk", "uuid")
-    )
+    devices = list(Device.objects.filter(node__in=nodes, present=True))
+    uuids = {device.pk: device.uuid for device in devices if not device.closed}
+    gpus = Counter(device.node_id for device in devices)
     _recheck(slots, nodes, uuids)
     replicas = Replica.objects.bulk_create(
         Replica(
@@ -58,6 +73,7 @@ def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list
             rank=rank,
             node_name=nodes[slot.node].name,
             device_uuids=[uuids[device] for device in slot.devices],
+            threads=threads_for(_cpu_share(slot, nodes[slot.node], gpus[slot.node]), len(slot.devices)),
         )
         for slot, rank in zip(slots, ranks, strict=True)
     )
@@ -105,6 +121,11 @@ def release_room(replicas: Collection[Replica]) -> None:
         DeviceShare.objects.filter(placement__replica__in=replicas).update(held=False)
         Placement.objects.filter(replica__in=replicas).update(held=False)
         wake_cycle()
+
+
+def _cpu_share(slot: Slot, node: Node, gpus: int) -> int:
+    """What it reserved; else as much of the node's CPU as it has of its GPUs."""
+    return slot.demand.cpu_milli or node.cpu_milli * slot.demand.gpu_milli // (max(gpus, 1) * WHOLE_GPU)
 
 
 def _in_rank_order(job: Job, slots: Sequence[Slot]) -> list[Slot]:

@@ -8,8 +8,10 @@ from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.logs import Log
+from jobs.masking import Mask
 from jobs.models import Replica
 from jobs.states import UNRELEASED_STATES, ReplicaState, move
+from jobs.vault import values_to_mask
 from muster.protocol import Exit, Observation, Stage
 from muster.units import listed
 from scheduler.actions.locking import live_attempt, locked_job
@@ -33,8 +35,9 @@ def observe(job_id: int, observations: Mapping[str, Observation], clock: Clock, 
             return
         replicas = [replica for replica in attempt.replicas.filter(key__in=observations) if replica.is_live]
         registered, ended, troubled = [], [], False
+        mask = Mask(values_to_mask(attempt))
         for replica in replicas:
-            seen = observations[replica.key]
+            seen = _masked(observations[replica.key], mask)
             _note(replica, seen, clock)
             if seen.stage.is_over or seen.exit:
                 _end(replica, seen, clock)
@@ -69,6 +72,17 @@ def abandon(job_id: int, replica_ids: Collection[int], why: str, *, actor: Actor
         record("replica.ended", listed(list(map(_ending, replicas))) + ".", actor=actor, job=job)
         wake_agents(attempt)
         review(job, attempt, actor=actor)
+
+
+def _masked(seen: Observation, mask: Mask) -> Observation:
+    """These are the parts that quote the job."""
+    refusal, progress = seen.refusal, seen.progress
+    if refusal:
+        refusal = refusal.model_copy(update={"message": mask.text(refusal.message)})
+    if progress:
+        texts = {"error": progress.error, "notice": progress.notice}
+        progress = progress.model_copy(update={name: mask.text(text) for name, text in texts.items() if text})
+    return seen.model_copy(update={"refusal": refusal, "progress": progress})
 
 
 def _note(replica: Replica, seen: Observation, clock: Clock) -> None:

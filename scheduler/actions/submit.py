@@ -1,63 +1,79 @@
 """Accepting a job."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 from django.db import IntegrityError, transaction
 
+from jobs import vault
 from jobs.audit import Actor, record
 from jobs.frameworks import FRAMEWORKS
 from jobs.launch import preparation
 from jobs.manifests import Submission, naming_job
-from jobs.models import Job, Queue, Role
+from jobs.models import Dependency, Job, Queue, Role
 from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, Goal, JobState
 from jobs.uploads import upload_path
 from muster.protocol import CONTAINER
 from muster.units import format_duration, parse_memory, parse_milli
+from scheduler.actions import arrays
+from scheduler.actions.dependencies import in_dependency_order, link
 from scheduler.actions.inventory import RUNS_CONTAINERS
 from scheduler.core import WHOLE_GPU
 from scheduler.models import Node
 from scheduler.snapshot import why_it_never_fits
 from scheduler.wakeups import wake_cycle
+from scheduler.webhooks import why_forbidden
 
 JUST_QUEUED = "Waiting for the scheduler to look at it."
 
 
 def submit_all(submissions: Sequence[Submission], *, actor: Actor, idempotency_key: str = "") -> list[Job]:
     """The jobs of one file: all of them, or none."""
-    jobs, key = [], idempotency_key
+    keys = [idempotency_key]
+    for _ in submissions[1:]:
+        keys.append(idempotency_key and hashlib.sha256(keys[-1].encode()).hexdigest())
+    jobs: dict[int, Job] = {}
     # A lone job is checked outside any transaction, which on SQLite would hold up every writer.
     with transaction.atomic() if submissions[1:] else nullcontext():
-        for number, each in enumerate(submissions, start=1):
-            with naming_job(number, len(submissions)):
-                jobs.append(
-                    submit(
-                        each.spec,
-                        actor=actor,
-                        idempotency_key=key,
-                        source=each.source,
-                        warnings=each.warnings,
-                    )
+        for position in in_dependency_order([each.spec for each in submissions]):
+            each = submissions[position]
+            with naming_job(position + 1, len(submissions)):
+                jobs[position] = submit(
+                    each.spec,
+                    actor=actor,
+                    idempotency_key=keys[position],
+                    source=each.source,
+                    warnings=each.warnings,
+                    siblings={job.name: job for job in jobs.values()},
                 )
-            key = key and hashlib.sha256(key.encode()).hexdigest()
-    return jobs
+    return [jobs[position] for position in sorted(jobs)]
 
 
 def submit(
-    spec: JobSpec, *, actor: Actor, idempotency_key: str = "", source: str = "", warnings: Sequence[str] = ()
+    spec: JobSpec,
+    *,
+    actor: Actor,
+    idempotency_key: str = "",
+    source: str = "",
+    warnings: Sequence[str] = (),
+    siblings: Mapping[str, Job] = {},
 ) -> Job:
     if earlier := _submitted_before(spec, actor, idempotency_key):
         return earlier
-    job, roles = admissible(spec, actor)
+    job, roles, dependencies = admissible(spec, actor, siblings)
     job.idempotency_key, job.source, job.warnings = idempotency_key, source, list(warnings)
     try:
         with transaction.atomic():
             job.save()
-            Role.objects.bulk_create(roles)
+            Dependency.objects.bulk_create(dependencies)
             record("job.submitted", f"Submitted to queue {job.queue}.", actor=actor, job=job)
+            if job.is_array:
+                arrays.create_members(job, roles, actor=actor)
+            else:
+                Role.objects.bulk_create(roles)
             wake_cycle()
     except IntegrityError:
         if earlier := _submitted_before(spec, actor, idempotency_key):
@@ -66,7 +82,9 @@ def submit(
     return job
 
 
-def admissible(spec: JobSpec, actor: Actor) -> tuple[Job, list[Role]]:
+def admissible(
+    spec: JobSpec, actor: Actor, siblings: Mapping[str, Job] = {}
+) -> tuple[Job, list[Role], list[Dependency]]:
     """The rows for a spec, unsaved, if this user may run it on this cluster."""
     queue = _queue(spec, actor)
     job = Job(
@@ -79,11 +97,16 @@ def admissible(spec: JobSpec, actor: Actor) -> tuple[Job, list[Role]]:
         resizes_in_place=FRAMEWORKS[spec.framework].resizes_in_place(spec),
         time_limit=_time_limit(spec, queue),
         speeds={str(size): speed for size, speed in (spec.speed or {}).items()},
+        array_size=spec.array.count if spec.array else None,
+        gated=spec.array is not None,
         state=JobState.SUSPENDED if spec.suspend else JobState.QUEUED,
         goal=Goal.SUSPEND if spec.suspend else Goal.RUN,
         reason="Submitted suspended; resume it to run it." if spec.suspend else JUST_QUEUED,
     )
-    job.due_at = job.due_from(job.submitted_at)
+    job.due_at = None if job.is_array else job.due_from(job.submitted_at)
+    dependencies = link(job, spec, actor, siblings)
+    arrays.check_size(job)
+    _check_secrets(spec, actor)
     roles = [role_for(job, spec, name) for name in spec.active_roles]
     if spec.code and not upload_path(spec.code).exists():
         raise SpecError({"code": "no upload has this digest; upload the code first"})
@@ -93,7 +116,16 @@ def admissible(spec: JobSpec, actor: Actor) -> tuple[Job, list[Role]]:
         _check_containers(spec)
     if not spec.wait_for_nodes and (why := why_it_never_fits(job, roles)):
         raise SpecError({"roles": f"{why} To wait for other nodes to join, set `wait_for_nodes: true`."})
-    return job, roles
+    return job, roles, dependencies
+
+
+def _check_secrets(spec: JobSpec, actor: Actor) -> None:
+    if problem := vault.why_unavailable(actor.user.pk, spec.secrets or ()):
+        raise SpecError({"secrets": problem})
+    if spec.webhook and (problem := why_forbidden(spec.webhook)):
+        raise SpecError({"webhook.url": problem})
+    if spec.webhook and (problem := vault.why_unavailable(actor.user.pk, [spec.webhook.secret])):
+        raise SpecError({"webhook.secret": f"calls are signed with a secret of yours, and {problem}"})
 
 
 def _check_containers(spec: JobSpec) -> None:

@@ -4,6 +4,7 @@ from scheduler.core.decision import POLICIES, decide
 from scheduler.core.explanation import Explanation, explain
 from scheduler.core.invariants import InvariantError, check_invariants
 from scheduler.core.model import (
+    MAINTENANCE,
     WHOLE_GPU,
     Constraints,
     Demand,
@@ -26,6 +27,7 @@ from scheduler.core.shortage import never_fits
 from scheduler.core.speed import SpeedCurve, learn_speed
 
 __all__ = [
+    "MAINTENANCE",
     "POLICIES",
     "WHOLE_GPU",
     "Constraints",

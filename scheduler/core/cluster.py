@@ -50,7 +50,11 @@ class Layout:
 
     def domains(self, job: JobView, *, any_store: bool = False) -> list[Domain]:
         """The groups of nodes that the job's gang may span."""
-        pool, store, by_store = job.pool, job.store, job.checkpoints and not any_store
+        pool, store, by_store = (
+            job.pool,
+            job.store,
+            (job.checkpoints or job.store is not None) and not any_store,
+        )
         if job.slots and (home := self.nodes.get(job.slots[0].node)):
             pool, store = home.pool, home.store
         if (pool, store, by_store) not in self._domains:

@@ -8,6 +8,8 @@ from enum import StrEnum
 from scheduler.core.speed import SpeedCurve
 
 WHOLE_GPU = 1000
+# The key of the taint on a node that is going to close. Its value says when.
+MAINTENANCE = "muster/maintenance"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from scheduler.core import wording
 from scheduler.core.cluster import Cluster, Domain, Layout
-from scheduler.core.model import WHOLE_GPU, JobView, NodeView, RoleView
+from scheduler.core.model import MAINTENANCE, WHOLE_GPU, JobView, NodeView, RoleView
 from scheduler.core.placement import fits
 from scheduler.core.room import Room
 from scheduler.core.search import SearchTooLarge, search
+
+_CLOSING = "closing for maintenance at"
 
 
 def never_fits(job: JobView, nodes: Sequence[NodeView]) -> str | None:
@@ -34,7 +36,7 @@ def shortage(cluster: Cluster, job: JobView) -> str:
         return f"{needs}, but there are no nodes."
     domains = cluster.layout.domains(job)
     if not domains:
-        store = " that sees its checkpoint store" if job.checkpoints and job.store is not None else ""
+        store = " that sees its checkpoint store" if job.store is not None else ""
         pool = "" if job.pool is None else f" in pool {job.pool}"
         return f"{needs}, but there is no node{pool}{store}, where it must resume."
     domain, role = _nearest_miss(cluster, roles, domains)
@@ -46,7 +48,9 @@ def shortage(cluster: Cluster, job: JobView) -> str:
     limits = Counter(_limit(room, role) for room in rooms)
     causes = wording.listed([f"{limit} on {count:,}" for limit, count in limits.most_common()])
     which = f"{room_for:,}" if len(roles) == 1 else wording.plural(room_for, f"{role.name} replica")
-    return f"{needs}, but there is room for {which} on {where}: {causes}."
+    closing = any(limit.startswith(_CLOSING) for limit in limits)
+    advice = " A job may go there if it checkpoints, or if its time limit ends first." if closing else ""
+    return f"{needs}, but there is room for {which} on {where}: {causes}.{advice}"
 
 
 def _nearest_miss(
@@ -76,7 +80,8 @@ def _limit(room: Room, role: RoleView) -> str:
     if missing := rules.labels - node.labels:
         return "no label {}={}".format(*min(missing))
     if taints := [taint for taint in node.taints if not rules.tolerates(taint)]:
-        return f"taint {min(taints)}"
+        key, _, value = min(taints).partition("=")
+        return f"{_CLOSING} {value}" if key == MAINTENANCE else f"taint {min(taints)}"
     fit = room.capacity(role)
     if room.gpu_capacity(role) == fit:
         if rules.gpu_models and rules.gpu_models.isdisjoint(device.model for device in node.devices):

@@ -77,6 +77,8 @@ class Migration(migrations.Migration):
                 ('memory', models.BigIntegerField()),
                 ('state', models.CharField(choices=[('ready', 'Ready'), ('unreachable', 'Unreachable'), ('lost', 'Lost'), ('retired', 'Retired')], db_index=True, default='ready', max_length=16)),
                 ('drain_reason', models.TextField(blank=True)),
+                ('cordon_reason', models.TextField(blank=True)),
+                ('maintenance_reason', models.TextField(blank=True)),
                 ('quarantine_evidence', models.TextField(blank=True)),
                 ('leave_cause', models.CharField(blank=True, choices=[('platform', 'platform'), ('shutdown', 'shutdown')], max_length=16)),
                 ('leave_detail', models.TextField(blank=True)),
@@ -84,6 +86,19 @@ class Migration(migrations.Migration):
             ],
             options={
                 'ordering': ['name'],
+            },
+        ),
+        migrations.CreateModel(
+            name='Maintenance',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('starts_at', models.DateTimeField()),
+                ('ends_at', models.DateTimeField()),
+                ('reason', models.TextField(blank=True)),
+                ('nodes', models.ManyToManyField(blank=True, help_text='Empty: every node.', related_name='+', to='scheduler.node')),
+            ],
+            options={
+                'ordering': ['starts_at', 'id'],
             },
         ),
         migrations.CreateModel(
@@ -96,7 +111,8 @@ class Migration(migrations.Migration):
                 ('memory', models.BigIntegerField()),
                 ('simulated', models.BooleanField(default=False)),
                 ('present', models.BooleanField(default=True, help_text='Its agent still finds it.')),
-                ('disabled', models.BooleanField(default=False, help_text='An admin has withheld it from new work.')),
+                ('disabled', models.BooleanField(default=False, help_text='An admin has kept new work off it.')),
+                ('withheld', models.TextField(blank=True, help_text='Why its agent keeps new work off it.')),
                 ('utilisation', models.PositiveSmallIntegerField(help_text='Percent, from NVML.', null=True)),
                 ('memory_used', models.BigIntegerField(null=True)),
                 ('idle_since', models.DateTimeField(null=True)),
@@ -144,7 +160,7 @@ class Migration(migrations.Migration):
             name='Preemption',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('cause', models.CharField(choices=[('preempt', 'Preempt'), ('suspend', 'Suspend'), ('scale', 'Scale'), ('time_limit', 'Time Limit'), ('drain', 'Drain'), ('platform', 'Platform'), ('shutdown', 'Shutdown'), ('notice', 'Notice'), ('priority', 'Priority'), ('reclaim', 'Reclaim'), ('fairness', 'Fairness'), ('resize', 'Resize')], max_length=16)),
+                ('cause', models.CharField(choices=[('preempt', 'Preempt'), ('suspend', 'Suspend'), ('scale', 'Scale'), ('time_limit', 'Time Limit'), ('drain', 'Drain'), ('maintenance', 'Maintenance'), ('platform', 'Platform'), ('shutdown', 'Shutdown'), ('notice', 'Notice'), ('priority', 'Priority'), ('reclaim', 'Reclaim'), ('fairness', 'Fairness'), ('resize', 'Resize')], max_length=16)),
                 ('reason', models.TextField()),
                 ('actor', models.CharField(max_length=200)),
                 ('in_place', models.BooleanField(default=False, help_text='Only some workers stopped; the attempt ran on.')),

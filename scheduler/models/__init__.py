@@ -1,10 +1,12 @@
 from scheduler.models.control import Control
 from scheduler.models.history import Blame, Evidence, Preemption, PreemptionCause, Usage
-from scheduler.models.node import Agent, Device, Node, NodeState
+from scheduler.models.maintenance import Maintenance
+from scheduler.models.node import CLOSURES, Agent, Device, Node, NodeState
 from scheduler.models.placement import DeviceShare, Placement
 from scheduler.models.samples import ClusterSample, StepSample
 
 __all__ = [
+    "CLOSURES",
     "Agent",
     "Blame",
     "ClusterSample",
@@ -12,6 +14,7 @@ __all__ = [
     "Device",
     "DeviceShare",
     "Evidence",
+    "Maintenance",
     "Node",
     "NodeState",
     "Placement",

@@ -1,4 +1,11 @@
+from datetime import timedelta
+
 from django.db import models
+from django.utils import timezone
+
+from muster.units import about_duration
+
+STALE_AFTER = timedelta(seconds=30)
 
 
 class Control(models.Model):
@@ -18,3 +25,15 @@ class Control(models.Model):
 
     def __str__(self) -> str:
         return "control"
+
+    @property
+    def stall(self) -> str:
+        """A sentence if the tick has stopped, else empty."""
+        if self.ticked_at is None:
+            return "The scheduler has not run yet."
+        silence = timezone.now() - self.ticked_at
+        return (
+            f"The scheduler last ran {about_duration(silence.total_seconds())} ago."
+            if silence > STALE_AFTER
+            else ""
+        )

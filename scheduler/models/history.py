@@ -11,6 +11,7 @@ class PreemptionCause(models.TextChoices):
     SCALE = "scale"
     TIME_LIMIT = "time_limit"
     DRAIN = "drain"
+    MAINTENANCE = "maintenance"
     PLATFORM = "platform"
     SHUTDOWN = "shutdown"
     NOTICE = "notice"  # one that reached the job directly

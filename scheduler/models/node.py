@@ -32,13 +32,23 @@ class NodeState(models.TextChoices):
     RETIRED = "retired"  # its agent no longer offers it, or an admin removed it
 
 
+# The columns that close a node while they are set, each with its word. The first that is set is shown.
+CLOSURES = {
+    "quarantine_evidence": "quarantined",
+    "drain_reason": "draining",
+    "maintenance_reason": "maintenance",
+    "cordon_reason": "cordoned",
+    "leave_cause": "leaving",
+}
+
+
 class NodeQuerySet(models.QuerySet["Node"]):
     def known(self) -> "NodeQuerySet":
         return self.exclude(state=NodeState.RETIRED)
 
     def open(self) -> "NodeQuerySet":
         """Those whose `closed` is empty."""
-        return self.filter(state=NodeState.READY, quarantine_evidence="", drain_reason="", leave_cause="")
+        return self.filter(state=NodeState.READY, **dict.fromkeys(CLOSURES, ""))
 
 
 class Node(models.Model):
@@ -57,6 +67,8 @@ class Node(models.Model):
 
     state = models.CharField(max_length=16, choices=NodeState, default=NodeState.READY, db_index=True)
     drain_reason = models.TextField(blank=True)
+    cordon_reason = models.TextField(blank=True)
+    maintenance_reason = models.TextField(blank=True)
     quarantine_evidence = models.TextField(blank=True)
     leave_cause = models.CharField(
         max_length=16, choices=[(c.value, c.value) for c in LeaveCause], blank=True
@@ -76,11 +88,7 @@ class Node(models.Model):
         """Why nothing new may be placed here, in a word; empty when it may."""
         if self.state != NodeState.READY:
             return self.state
-        if self.quarantine_evidence:
-            return "quarantined"
-        if self.drain_reason:
-            return "draining"
-        return "leaving" if self.leave_cause else ""
+        return next((word for column, word in CLOSURES.items() if getattr(self, column)), "")
 
     @property
     def status(self) -> str:
@@ -88,7 +96,12 @@ class Node(models.Model):
 
     @property
     def reason(self) -> str:
-        return self.quarantine_evidence or self.drain_reason or self.leave_detail
+        return self.quarantine_evidence or self.public_reason
+
+    @property
+    def public_reason(self) -> str:
+        """Without a quarantine's evidence, which quotes people's jobs."""
+        return self.drain_reason or self.maintenance_reason or self.cordon_reason or self.leave_detail
 
     # These two, and Device's like them, are for rows from `nodes_with_occupancy`.
 
@@ -112,7 +125,8 @@ class Device(models.Model):
     memory = models.BigIntegerField()
     simulated = models.BooleanField(default=False)
     present = models.BooleanField(default=True, help_text="Its agent still finds it.")
-    disabled = models.BooleanField(default=False, help_text="An admin has withheld it from new work.")
+    disabled = models.BooleanField(default=False, help_text="An admin has kept new work off it.")
+    withheld = models.TextField(blank=True, help_text="Why its agent keeps new work off it.")
 
     utilisation = models.PositiveSmallIntegerField(null=True, help_text="Percent, from NVML.")
     memory_used = models.BigIntegerField(null=True)
@@ -124,6 +138,11 @@ class Device(models.Model):
 
     def __str__(self) -> str:
         return self.uuid
+
+    @property
+    def closed(self) -> str:
+        """Why it takes no new work, in a word; empty when it does."""
+        return "disabled" if self.disabled else "withheld" if self.withheld else ""
 
     @property
     def allocated_milli(self) -> int:

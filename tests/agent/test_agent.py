@@ -6,6 +6,7 @@ import subprocess
 import threading
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from muster import protocol
@@ -80,6 +81,13 @@ def test_logs_that_the_server_refuses_do_not_silence_the_agent(tmp_path):
         wait_until((tmp_path / "replicas" / KEY / "log").read_text, "its output")
         server.tell(stop=STOP)
         assert server.await_stage("exited").exit.code == 143
+
+
+def test_a_driver_knows_its_own_processes_even_without_their_environment(tmp_path):
+    with running("echo $$; exec env -i sleep 600", tmp_path) as (_, agent):
+        pid = int(wait_until((tmp_path / "replicas" / KEY / "log").read_text, "its pid"))
+        wait_until(lambda: not psutil.Process(pid).environ(), "the exec")
+        assert (agent._driver.owns(pid), agent._driver.owns(os.getpid())) == (True, False)
 
 
 def test_a_doomed_host_gives_notice_though_the_server_hangs(tmp_path):

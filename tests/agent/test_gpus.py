@@ -1,5 +1,7 @@
 """NVML needs a GPU, so these tests stand in for its calls."""
 
+import getpass
+import os
 from types import SimpleNamespace
 
 import pynvml
@@ -17,6 +19,10 @@ def failing(code):
     return call
 
 
+def read(owns=lambda pid: False):
+    return read_gpu("GPU-1f00", owns)
+
+
 @pytest.fixture
 def nvml(monkeypatch):
     """Four GPUs, of which the third has fallen off the bus."""
@@ -31,6 +37,8 @@ def nvml(monkeypatch):
         "nvmlDeviceGetName": lambda handle: "NVIDIA H100",
         "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=80 << 30, used=3 << 30),
         "nvmlDeviceGetUtilizationRates": lambda handle: SimpleNamespace(gpu=93),
+        "nvmlDeviceGetTotalEccErrors": failing(pynvml.NVML_ERROR_NOT_SUPPORTED),
+        "nvmlDeviceGetComputeRunningProcesses": lambda handle: [],
     }
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, name, call)
@@ -54,9 +62,37 @@ def test_a_host_without_a_driver_has_no_gpus(nvml, code):
 
 
 def test_a_reading_gives_what_the_gpu_supports(nvml):
-    assert (read_gpu("GPU-1f00").utilisation, read_gpu("GPU-1f00").memory_used) == (93, 3 << 30)
+    assert (read().utilisation, read().memory_used) == (93, 3 << 30)
     nvml.setattr(pynvml, "nvmlDeviceGetUtilizationRates", failing(pynvml.NVML_ERROR_NOT_SUPPORTED))
-    assert (read_gpu("GPU-1f00").utilisation, read_gpu("GPU-1f00").memory_used) == (None, 3 << 30)
+    assert (read().utilisation, read().memory_used) == (None, 3 << 30)
+
+
+def test_a_gpu_with_a_strangers_process_is_withheld_by_user_and_pid(nvml):
+    assert read().withheld == ""
+    nvml.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: [SimpleNamespace(pid=os.getpid())])
+    assert read().withheld.startswith(f"in use by {getpass.getuser()} (")
+    assert read().withheld.endswith(f", PID {os.getpid()})")
+    assert read(owns=lambda pid: True).withheld == ""
+
+
+def test_a_process_that_has_just_exited_withholds_nothing(nvml):
+    listings = [[], [SimpleNamespace(pid=2**22)]]
+    nvml.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: listings.pop())
+    assert read().withheld == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "why"),
+    [
+        ("nvmlDeviceGetHandleByUUID", failing(pynvml.NVML_ERROR_GPU_IS_LOST), "fallen off the bus"),
+        ("nvmlDeviceGetHandleByUUID", failing(pynvml.NVML_ERROR_NOT_FOUND), "no longer finds it"),
+        ("nvmlDeviceGetUtilizationRates", failing(pynvml.NVML_ERROR_RESET_REQUIRED), "needs a reset"),
+        ("nvmlDeviceGetTotalEccErrors", lambda *_: 2, "2 uncorrected ECC errors"),
+    ],
+)
+def test_a_gpu_with_a_fatal_error_is_withheld(nvml, name, call, why):
+    nvml.setattr(pynvml, name, call)
+    assert why in read().withheld
 
 
 @pytest.mark.parametrize(

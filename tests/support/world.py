@@ -39,7 +39,7 @@ class ScriptedAgent:
         )
         self.inventory = protocol.Inventory(pool=pool, store=store, nodes=[info])
         self.replicas, self.leaving, self.sequence, self.port = {}, None, 0, 7000
-        self.responsive = True
+        self.responsive, self.readings = True, []
 
     @property
     def node(self):
@@ -62,6 +62,7 @@ class ScriptedAgent:
             inventory=self.inventory,
             replicas=list(self.replicas.values()),
             leaving=self.leaving,
+            readings=self.readings,
         )
         receive_report(self.key, self.token, report)
 

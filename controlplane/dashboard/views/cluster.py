@@ -19,7 +19,7 @@ from controlplane.dashboard.views.account import TokenForm
 from jobs.audit import Actor
 from jobs.models import Job
 from muster.transport import is_loopback
-from scheduler.models import Device, Node, NodeState
+from scheduler.models import CLOSURES, Device, Node, NodeState
 from scheduler.occupancy import nodes_with_occupancy
 
 CARDS = 12
@@ -37,9 +37,7 @@ class Gpu:
 
 @require_safe
 def cluster(request: Request) -> HttpResponse:
-    nodes = list(
-        Node.objects.known().only("name", "state", "quarantine_evidence", "drain_reason", "leave_cause")
-    )
+    nodes = list(Node.objects.known().only("name", "state", *CLOSURES))
     phrase, status = request.GET.get("q", "").strip().lower(), request.GET.get("status", "")
     named = [node for node in nodes if phrase in node.name.lower()]
     chosen = [node for node in named if status in ("", node.status)]
@@ -81,7 +79,7 @@ def with_gpus(nodes: Sequence[Node], user: User) -> list[tuple[Node, list[Gpu]]]
 
 
 def _gpu(node: Node, device: Device, names: dict[int, str]) -> Gpu:
-    jobs, closed = device.holder_ids, "disabled" if device.disabled else node.closed
+    jobs, closed = device.holder_ids, device.closed or node.closed
     if jobs and node.state == NodeState.READY:
         css_class = gpumap.hue_of(jobs[0])
     else:

@@ -19,13 +19,15 @@ from controlplane.dashboard import logview
 from controlplane.dashboard.goodput import Breakdown
 from controlplane.dashboard.pages import Request, page_of, understood, visible_job
 from controlplane.dashboard.timeline import timeline
+from controlplane.dashboard.views.job_list import first_members
 from controlplane.dashboard.views.preemptions import preemption_rows
 from jobs.launch import launch
 from jobs.logs import Log
 from jobs.models import Attempt, Job, Replica, Setback
-from jobs.states import ReplicaState
+from jobs.states import JobState, ReplicaState
 from scheduler import explain, ledger
 from scheduler.models import DeviceShare, Preemption
+from scheduler.outputs import list_outputs
 
 MOST_ATTEMPTS = 30
 REPLICAS_A_PAGE = 32
@@ -33,15 +35,16 @@ LOG_LINES = 20
 # On a large cluster a forecast takes seconds. It is then reused for this many times as long as it took,
 # so that open pages cannot crowd out the scheduler.
 COSTLY_FORECAST_SECONDS, FORECAST_REUSE = 0.2, 50
-SECRET_VARIABLE = "MUSTER_ATTEMPT_TOKEN"
 HIDDEN = "(hidden)"
 TABS = {
     "job": "Overview",
     "job-logs": "Logs",
+    "job-outputs": "Outputs",
     "job-variables": "Variables",
     "job-events": "Events",
     "job-spec": "Spec",
 }
+ARRAY_TABS = {view: TABS[view] for view in ("job", "job-events", "job-spec")}
 
 
 class Choice(forms.Form):
@@ -53,6 +56,10 @@ class Choice(forms.Form):
 def overview(request: Request, job_id: int) -> HttpResponse:
     job = visible_job(request, job_id)
     context = job_context(request, job)
+    if job.is_array:
+        counts = dict(job.members.order_by().values_list("state").annotate(Count("pk")))
+        context["counts"] = [(state, counts[state]) for state in JobState.values if state in counts]
+        return render(request, "dashboard/job/array.html", context | {"members": first_members(job)})
     attempts, attempt = context["attempts"], context["attempt"]
     usage = ledger.overall(ledger.totals(Job.objects.filter(pk=job.pk), "job").values())
     preemptions = Preemption.objects.filter(attempt__in=attempts).values_list("pk", flat=True)
@@ -92,8 +99,9 @@ def variables(request: Request, job_id: int) -> HttpResponse:
         started = launch(gang, replica.member)
         # `$(NAME)` can copy the token into any other value.
         env = {name: value.replace(gang.token, HIDDEN) for name, value in started.env.items()}
+        env |= dict.fromkeys(gang.spec.secrets or (), HIDDEN)
         of_framework = replica.attempt.job.framework.environment(gang, replica.member)
-        exported = (f"export {name}={shlex.quote(env[name])}" for name in env if name != SECRET_VARIABLE)
+        exported = (f"export {name}={shlex.quote(env[name])}" for name in env if env[name] != HIDDEN)
         context |= {
             "command": shlex.join(started.command).replace(gang.token, HIDDEN),
             "variables": sorted(env.items(), key=lambda pair: pair[0] not in of_framework),
@@ -101,6 +109,14 @@ def variables(request: Request, job_id: int) -> HttpResponse:
             "files": {name: text.replace(gang.token, HIDDEN) for name, text in started.files.items()},
         }
     return render(request, "dashboard/job/variables.html", context)
+
+
+@require_safe
+def outputs(request: Request, job_id: int) -> HttpResponse:
+    job = visible_job(request, job_id)
+    files, warnings = ([], []) if job.is_array else list_outputs(job)
+    context = job_context(request, job) | {"page": page_of(request, files), "warnings": warnings}
+    return render(request, "dashboard/job/outputs.html", context)
 
 
 @require_safe
@@ -131,7 +147,7 @@ def job_context(request: Request, job: Job) -> dict[str, Any]:
         raise Http404(f"Job {job.pk} has no attempt {number}.")
     return {
         "job": job,
-        "tabs": TABS,
+        "tabs": ARRAY_TABS if job.is_array else TABS,
         "attempts": attempts,
         "attempt": attempt,
         "may_change": job.may_be_changed_by(request.user) and not job.is_final,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from django import forms
 from django.contrib import messages
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import PermissionDenied, ValidationError
 from django.http import Http404, HttpResponse, QueryDict
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
@@ -12,6 +12,7 @@ from django.views.decorators.http import require_POST
 from controlplane.dashboard.pages import Request, checked, refusals_shown, visible_job
 from jobs.audit import Actor
 from jobs.models import Job
+from muster.units import format_duration, parse_duration
 from scheduler.actions import jobs as actions
 
 
@@ -60,6 +61,18 @@ def _priority(job: Job, data: QueryDict, actor: Actor) -> str:
     return f"Its priority is now {priority}."
 
 
+def _extend(job: Job, data: QueryDict, actor: Actor) -> str:
+    if not actor.user.is_superuser:
+        raise PermissionDenied("Only an admin may extend a time limit.")
+    try:
+        seconds = parse_duration(data.get("time", ""))
+    except ValueError as error:
+        raise ValidationError("time: %(problem)s.", params={"problem": error}) from None
+    return (
+        f"It may now run for {format_duration(actions.extend(job.pk, seconds, actor=actor).time_limit or 0)}."
+    )
+
+
 ACTIONS: dict[str, Callable[[Job, QueryDict, Actor], str]] = {
     "cancel": _cancel,
     "preempt": _preempt,
@@ -68,6 +81,7 @@ ACTIONS: dict[str, Callable[[Job, QueryDict, Actor], str]] = {
     "scale": _scale,
     "unpin": _unpin,
     "priority": _priority,
+    "extend": _extend,
 }
 
 

@@ -1,25 +1,27 @@
 """Jobs, many at a time."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import django_filters as filters
 from django import forms
 from django.contrib import messages
-from django.db.models import Count, OuterRef, Q, QuerySet, Subquery, Sum
+from django.db.models import Case, Count, OuterRef, Q, QuerySet, Subquery, Sum, When
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST, require_safe
 
-from controlplane.dashboard.pages import Request, checked, page_of, refusals_shown
+from controlplane.dashboard.pages import Request, checked, page_of, refusals_shown, understood
 from jobs.audit import Actor
 from jobs.models import Job, Queue
-from jobs.states import JobState
+from jobs.states import ACTIVE_JOB_STATES, JobState
 from muster.units import counted
 from scheduler.actions.jobs import cancel
 from scheduler.models import Placement
 
+MEMBERS_SHOWN = 20
 SORTS = {"id": "pk", "name": "name", "state": "state", "priority": "priority", "attempts": "attempt_count"}
 
 
@@ -30,11 +32,16 @@ class JobFilter(filters.FilterSet):  # type: ignore[misc]
     )
     owner = filters.CharFilter("owner__username")
     state = filters.ChoiceFilter(choices=JobState.choices)
+    array = filters.NumberFilter(min_value=1, max_value=2**63 - 1)
     sort = filters.OrderingFilter(fields={column: name for name, column in SORTS.items()})
 
     def search(self, jobs: QuerySet[Job], name: str, phrase: str) -> QuerySet[Job]:
         digits = phrase.removeprefix("#")
         return jobs.filter(Q(name__icontains=phrase) | (Q(pk=int(digits)) if digits.isdecimal() else Q()))
+
+
+class Opened(forms.Form):
+    open = forms.IntegerField(required=False)
 
 
 class Selection(forms.Form):
@@ -50,6 +57,9 @@ class Selection(forms.Form):
 @require_safe
 def job_list(request: Request) -> HttpResponse:
     visible = Job.objects.visible_to(request.user).kept()
+    # An array is one row, unless its members are asked for: all of them, or one by its id or name.
+    if not (request.GET.get("array") or re.search(r"^#?\d+$|\[", request.GET.get("q", "").strip())):
+        visible = visible.filter(array=None)
     chosen = JobFilter(request.GET, visible)
     of_any_state = JobFilter({**request.GET.dict(), "state": ""}, visible).qs
     counts = dict(of_any_state.order_by().values_list("state").annotate(Count("pk")))
@@ -57,12 +67,16 @@ def job_list(request: Request) -> HttpResponse:
     ids = chosen.qs.order_by(*chosen.qs.query.order_by, "-id").values_list("pk", flat=True)
     total, state = sum(counts.values()), chosen.form.cleaned_data.get("state")
     page = page_of(request, ids, count=counts.get(state, 0) if state else total)
+    jobs, wanted = job_rows(page), understood(Opened(request.GET)).get("open")
+    opened = next((job for job in jobs if job.pk == wanted and job.is_array), None)
     context = {
         "form": chosen.form,
         "states": [(state, counts.get(state, 0)) for state in JobState.values],
         "total": total,
         "page": page,
-        "jobs": job_rows(page),
+        "jobs": jobs,
+        "opened": opened,
+        "members": first_members(opened) if opened else [],
     }
     return render(request, "dashboard/jobs.html", context)
 
@@ -81,6 +95,13 @@ def cancel_selected(request: Request) -> HttpResponse:
     if cancelled:
         messages.success(request, f"Cancelled {counted(cancelled, 'job')}.")
     return redirect(f"{reverse('jobs')}?{request.GET.urlencode()}".rstrip("?"))
+
+
+def first_members(array: Job) -> list[Any]:
+    """Those that most need a look: the failed, then the running."""
+    urgency = Case(When(state=JobState.FAILED, then=0), When(state__in=ACTIVE_JOB_STATES, then=1), default=2)
+    chosen = array.members.order_by(urgency, "pk").values_list("pk", flat=True)[:MEMBERS_SHOWN]
+    return job_rows(sorted(chosen))
 
 
 def job_rows(ids: Iterable[int]) -> list[Any]:

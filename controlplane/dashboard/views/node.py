@@ -5,7 +5,7 @@ from functools import partial
 
 from django import forms
 from django.contrib import messages
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import Http404, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST, require_safe
@@ -16,15 +16,18 @@ from jobs.audit import Actor
 from jobs.models import Event, Job, Replica
 from scheduler.actions import nodes as actions
 from scheduler.actions.quarantine import lift_quarantine
-from scheduler.models import Node, NodeState, Placement
+from scheduler.models import Maintenance, Node, NodeState, Placement
 from scheduler.occupancy import nodes_with_occupancy
 
 RECENT_REPLICAS = 15
 EVENTS_A_PAGE = 15
 
 
-class DrainForm(forms.Form):
+class CordonForm(forms.Form):
     reason = forms.CharField(max_length=1000, required=False)
+
+
+class DrainForm(CordonForm):
     force = forms.BooleanField(required=False, label="Also stop jobs that cannot checkpoint")
 
 
@@ -47,6 +50,7 @@ def node(request: Request, name: str) -> HttpResponse:
         events = events.exclude(kind="node.quarantined")  # its evidence quotes other people's jobs
     context = {
         "node": found,
+        "windows": Maintenance.objects.filter(Q(nodes=found) | Q(nodes=None)),
         "labels": [f"{key}={value}" for key, value in found.labels.items()],
         "gpus": [] if found.state == NodeState.RETIRED else with_gpus([found], request.user)[0][1],
         "replicas": [(replica, names.get(replica.attempt.job_id)) for replica in ordered],
@@ -63,6 +67,16 @@ def _drain(node: Node, data: QueryDict, actor: Actor) -> str:
 def _undrain(node: Node, data: QueryDict, actor: Actor) -> str:
     actions.undrain(node, actor=actor)
     return f"{node} is no longer draining."
+
+
+def _cordon(node: Node, data: QueryDict, actor: Actor) -> str:
+    actions.cordon(node, actor=actor, **checked(CordonForm(data)))
+    return f"{node} is cordoned."
+
+
+def _uncordon(node: Node, data: QueryDict, actor: Actor) -> str:
+    actions.uncordon(node, actor=actor)
+    return f"{node} is no longer cordoned."
 
 
 def _lift_quarantine(node: Node, data: QueryDict, actor: Actor) -> str:
@@ -90,6 +104,8 @@ def _switch_gpu(node: Node, data: QueryDict, actor: Actor, *, disabled: bool) ->
 ACTIONS: dict[str, Callable[[Node, QueryDict, Actor], str]] = {
     "drain": _drain,
     "undrain": _undrain,
+    "cordon": _cordon,
+    "uncordon": _uncordon,
     "lift-quarantine": _lift_quarantine,
     "lost": _declare_lost,
     "remove": _remove,

@@ -45,8 +45,10 @@ def overview(request: Request) -> HttpResponse:
         "gpus": now.used + now.idle + now.down,
         "nodes": Node.objects.known().count(),
         "open_nodes": Node.objects.open().count(),
-        "running": Job.objects.filter(state=JobState.RUNNING).count(),
-        "jobs": job_rows(jobs.kept().order_by("-id").values_list("pk", flat=True)[:RECENT_JOBS]),
+        "running": Job.objects.runnable().filter(state=JobState.RUNNING).count(),
+        "jobs": job_rows(
+            jobs.kept().filter(array=None).order_by("-id").values_list("pk", flat=True)[:RECENT_JOBS]
+        ),
         "preemptions": preemption_rows(preemptions, request.user),
     }
     return render(request, "dashboard/overview.html", context | _history(PERIODS[period], now.at))

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import select
 import shutil
@@ -7,14 +8,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from muster.agent.drivers.process import environment, tree
-from muster.agent.drivers.process.folder import KILL, Brief, ReplicaFolder, Status, open_bell, ring, silence
+from muster.agent.drivers.process.activation import setup_script
+from muster.agent.drivers.process.folder import (
+    KILL,
+    Brief,
+    ReplicaFolder,
+    Setup,
+    Status,
+    open_bell,
+    ring,
+    silence,
+)
+from muster.agent.drivers.process.program import JobFaultError
 from muster.agent.drivers.process.spawner import Spawner
-from muster.agent.drivers.process.workspace import Download, JobFaultError, Workspace
+from muster.agent.drivers.process.workspace import Download, Places, Workspace
 from muster.agent.network import Network
 from muster.agent.progress import read_progress, stalled_since
 from muster.errors import MusterError, UnreachableError
 from muster.files import size_of
-from muster.protocol import Inventory, Launch, Observation, Order, Refusal, Registration, Stage
+from muster.protocol import Inventory, Launch, Observation, Order, Preparation, Refusal, Registration, Stage
 
 
 class ProcessDriver:
@@ -30,6 +42,8 @@ class ProcessDriver:
         self._address = network.address
         self._root = state / "replicas"
         self._root.mkdir(exist_ok=True)
+        self._locks = state / "locks"
+        self._locks.mkdir(exist_ok=True)
         self._bell_path = state / "bell"
         self._bell = open_bell(self._bell_path)
         self._runtime = environment.install_runtime(state)
@@ -94,6 +108,10 @@ class ProcessDriver:
         self._spawner.close()
         os.close(self._bell)
 
+    def owns(self, pid: int) -> bool:
+        """Whether a process belongs to one of its replicas. Any thread may ask."""
+        return any((self._root / key).is_dir() for key in tree.keys_above(pid))
+
     def _prepare(self, order: Order, folder: ReplicaFolder) -> None:
         """In a thread of its own, since a download or a hung mount may take any time."""
         try:
@@ -115,7 +133,7 @@ class ProcessDriver:
         self._verdicts[key] = Status(stage=Stage.REFUSED, refusal=refusal)
 
     def _start_supervisor(self, order: Order, folder: ReplicaFolder) -> None:
-        places = self._workspace.prepare(order.preparation, self._variables["PATH"])
+        places = self._workspace.prepare(order.preparation, self._variables)
         folder.create()
         brief = Brief(
             title=order.title,
@@ -125,11 +143,28 @@ class ProcessDriver:
             output_dir=str(places.output),
             termination=order.termination,
             watch=order.watch,
+            setup=self._setup(order.preparation, places, folder),
         )
         with self._briefing:
             folder.write_brief(brief)
         self._update_brief(folder)  # its order may have been withdrawn meanwhile
         self._spawner.spawn(folder)
+
+    def _setup(self, preparation: Preparation, places: Places, folder: ReplicaFolder) -> Setup | None:
+        if (wanted := preparation.environment) is None:
+            return None
+        own = {
+            tree.MARKER: folder.key,
+            "MUSTER_CHECKPOINT_DIR": str(places.checkpoints),
+            "MUSTER_OUTPUT_DIR": str(places.output),
+        }
+        variables = self._variables | wanted.variables | own
+        return Setup(
+            script=setup_script(wanted, variables, places.directory, folder.variables),
+            env=variables,
+            program=preparation.program,
+            lock=wanted.setup and str(self._locks / hashlib.sha256(wanted.setup.encode()).hexdigest()),
+        )
 
     def _update_brief(self, folder: ReplicaFolder) -> None:
         """A brief only ever gains: first its launch, then its stop."""
@@ -146,8 +181,10 @@ class ProcessDriver:
 
     def _on_this_host(self, launch: Launch, folder: ReplicaFolder, brief: Brief) -> Launch:
         own = {tree.MARKER: folder.key, "MUSTER_REPORT_DIR": str(folder.reports), "PWD": brief.directory}
-        variables = environment.with_runtime(self._variables | launch.env | own, self._runtime)
-        return launch.model_copy(update={"env": variables})
+        variables = self._variables | launch.env
+        if brief.setup and (left := folder.read_variables()):
+            variables = environment.after_setup(launch, variables, brief.setup.env, left)
+        return launch.model_copy(update={"env": environment.with_runtime(variables | own, self._runtime)})
 
     def _observe(self, folder: ReplicaFolder) -> Observation:
         status, brief = self._status(folder), folder.read_brief()

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import muster_runtime
+from muster.protocol import Launch
 
 INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LC_*"),
@@ -16,11 +17,22 @@ INHERITED = (
 )
 # Output shows as it is written, and a crash or a hang leaves a stack.
 DEFAULTS = {"PATH": os.defpath, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+_SHELLS_OWN = ("_", "SHLVL", "OLDPWD")
 
 
 def inherited_variables(also: Sequence[str]) -> dict[str, str]:
     patterns = (*INHERITED, *also)
     return {name: value for name, value in os.environ.items() if any(fnmatchcase(name, p) for p in patterns)}
+
+
+def after_setup(
+    launch: Launch, variables: Mapping[str, str], before: Mapping[str, str], after: Mapping[str, str]
+) -> dict[str, str]:
+    """`variables`, with what a setup has exported, changed or unset."""
+    changed = {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+    changed -= {*launch.assigned, *_SHELLS_OWN}
+    kept = {name: value for name, value in variables.items() if name not in changed}
+    return kept | {name: after[name] for name in changed & after.keys()}
 
 
 def with_runtime(environment: Mapping[str, str], runtime: Path) -> dict[str, str]:

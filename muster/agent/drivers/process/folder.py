@@ -18,6 +18,13 @@ M = TypeVar("M", bound=Message)
 KILL = Stop(signal="SIGKILL", grace=0)
 
 
+class Setup(Message):
+    script: str
+    env: dict[str, str]
+    program: str | None = None  # to look for afterwards
+    lock: str | None = None  # a file, so that two replicas do not install into one place at once
+
+
 class Brief(Message):
     version: int = 1
     title: str
@@ -27,6 +34,7 @@ class Brief(Message):
     output_dir: str
     termination: Stop
     watch: Watch
+    setup: Setup | None = None
     launch: Launch | None = None
     stop: Stop | None = None
 
@@ -46,6 +54,7 @@ class ReplicaFolder:
         self.key = path.name
         self.log = path / "log"
         self.reports = path / "reports"
+        self.variables = path / "variables"
         self.bell = path / "bell"
         self.agent_bell = path.parent.parent / "bell"
 
@@ -65,6 +74,14 @@ class ReplicaFolder:
     def write_status(self, status: Status) -> None:
         rewrite(self.path / "status.json", status.model_dump_json())
         ring(self.agent_bell)
+
+    def read_variables(self) -> dict[str, str] | None:
+        """Those that its setup left."""
+        try:
+            entries = self.variables.read_bytes().decode(errors="replace").split("\0")
+        except FileNotFoundError:
+            return None
+        return dict(entry.partition("=")[::2] for entry in entries if entry)
 
     def lock(self) -> int | None:
         """A descriptor that the supervisor holds for life. None if one is alive."""

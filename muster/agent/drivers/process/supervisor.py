@@ -1,21 +1,34 @@
 """One replica's keeper. It holds the ports, starts the command, writes the log and sees the tree out."""
 
+import fcntl
 import math
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from muster.agent.drivers.process import tree
-from muster.agent.drivers.process.folder import KILL, Brief, ReplicaFolder, Status, open_bell, ring, silence
+from muster.agent.drivers.process.folder import (
+    KILL,
+    Brief,
+    ReplicaFolder,
+    Setup,
+    Status,
+    open_bell,
+    ring,
+    silence,
+)
+from muster.agent.drivers.process.program import JobFaultError, check_program
+from muster.files import last_line
 from muster.protocol import Exit, Launch, Refusal, Stage, Stop
 
 LOOK_SECONDS = 5.0
@@ -45,10 +58,12 @@ class Supervisor:
         self._memory_kills: deque[tuple[float, int]] = deque(maxlen=2)
 
     def run(self) -> None:
-        tree.adopt_orphans("muster-replica")
+        tree.adopt_orphans(tree.SUPERVISOR)
         signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_evicted", True))
+        if (setup := self._brief().setup) and not self._set_up(setup):
+            return
         try:
             holds = [_hold_port(self._brief().address) for _ in range(2)]
         except OSError as error:
@@ -67,6 +82,42 @@ class Supervisor:
             self._wait(LOOK_SECONDS)
         self._publish(stage=Stage.EXITED)
 
+    def _set_up(self, setup: Setup) -> bool:
+        """Returns False if it has refused the replica."""
+        with ExitStack() as stack:
+            if setup.lock:
+                self._await_turn(stack.enter_context(Path(setup.lock).open("a")).fileno())
+            if self._stop_order():
+                return True
+            shell = shutil.which("bash") or "/bin/bash"
+            if not self._spawn([shell, "-c", setup.script, "setup"], setup.env):
+                return False
+            while self._is_running() and not self._stop_order():
+                self._wait(LOOK_SECONDS)
+            code = os.waitstatus_to_exitcode(self._kill_tree())
+        self._wait_status = None
+        if self._stop_order():
+            return True
+        try:
+            if code:
+                code = 128 - code if code < 0 else code
+                last_words = last_line(self._folder.log).rstrip(".")
+                raise JobFaultError(f"its setup exited with code {code}: {last_words}".rstrip(": "), code)
+            if setup.program is not None:
+                path = (self._folder.read_variables() or setup.env).get("PATH", "")
+                check_program(setup.program, path, Path(self._brief().directory))
+        except JobFaultError as error:
+            self._publish(stage=Stage.REFUSED, refusal=Refusal(message=str(error), code=error.code))
+            return False
+        return True
+
+    def _await_turn(self, lock: int) -> None:
+        while not self._stop_order():
+            with suppress(BlockingIOError):
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._wait(0.05)
+        return None
+
     def _start(self, launch: Launch) -> bool:
         try:
             _write_files(launch.files)
@@ -74,13 +125,18 @@ class Supervisor:
             message = f"cannot write {error.filename or 'its files'} ({error.strerror})"
             self._publish(stage=Stage.REFUSED, refusal=Refusal(message=message))
             return False
+        if started := self._spawn(launch.command, launch.env):
+            self._publish(stage=Stage.RUNNING, started_at=time.monotonic())
+        return started
+
+    def _spawn(self, command: list[str], env: dict[str, str]) -> bool:
         self._output, writer = os.pipe()
         os.set_blocking(self._output, False)
         self._sample_memory_kills()
         try:
             self._child = subprocess.Popen(
-                launch.command,
-                env=launch.env,
+                command,
+                env=env,
                 cwd=self._brief().directory,
                 stdin=subprocess.DEVNULL,
                 stdout=writer,
@@ -89,12 +145,11 @@ class Supervisor:
             )
         except OSError as error:
             code = 127 if isinstance(error, FileNotFoundError) else 126
-            message = f"cannot run {launch.command[0][:200]!r} ({error.strerror})"
+            message = f"cannot run {command[0][:200]!r} ({error.strerror})"
             self._publish(stage=Stage.REFUSED, refusal=Refusal(message=message, code=code))
             return False
         finally:
             os.close(writer)
-        self._publish(stage=Stage.RUNNING, started_at=time.monotonic())
         return True
 
     def _see_it_out(self) -> Exit:

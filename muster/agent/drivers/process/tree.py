@@ -4,7 +4,7 @@ import ctypes
 import os
 import resource
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import psutil
 
 # In every replica's environment, to find what it left behind if its supervisor dies.
 MARKER = "MUSTER_REPLICA"
+SUPERVISOR = "muster-replica"
 _SHELLS = frozenset({"sh", "ash", "bash", "busybox", "dash", "ksh", "zsh"})
 # In `train | tee log`, signalling tee would break the trainer's pipe before it has saved.
 _FILTERS = frozenset({"awk", "cat", "gawk", "grep", "mawk", "sed", "tee", "tr", "ts"})
@@ -74,6 +75,18 @@ def kill_strays(key: str) -> bool:
                 strays += [process, *process.children(recursive=True)]
     send(strays, signal.SIGKILL)
     return bool(strays)
+
+
+def keys_above(pid: int) -> Iterator[str]:
+    """The keys of the replicas that a process may belong to, by its own marker or its supervisor's log."""
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        for each in (process, *process.parents()):
+            with suppress(psutil.Error, OSError):
+                if each.name() == SUPERVISOR:
+                    yield Path(f"/proc/{each.pid}/fd/2").readlink().parent.name
+                elif key := each.environ().get(MARKER):
+                    yield key
 
 
 def out_of_memory_kills() -> int:

@@ -1,28 +1,21 @@
 """Getting a job's directories, code and program ready on this host."""
 
 import hashlib
-import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from muster import archive
+from muster.agent.drivers.process.activation import on_this_host
+from muster.agent.drivers.process.program import JobFaultError, check_program
 from muster.errors import MusterError
 from muster.protocol import Preparation
 
 Download = Callable[[str, Path], None]
-
-
-class JobFaultError(Exception):
-    """The job cannot start, and trying again would not help."""
-
-    def __init__(self, message: str, code: int = 1) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 @dataclass(frozen=True)
@@ -38,14 +31,20 @@ class Workspace:
         self._guard = threading.Lock()
         self._unpacking: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
-    def prepare(self, preparation: Preparation, default_path: str) -> Places:
+    def prepare(self, preparation: Preparation, variables: Mapping[str, str]) -> Places:
         # The checkpoints get a parent of their own, because TensorFlow writes beside them.
         kept = self._store / "jobs" / preparation.folder
         places = Places(self._directory(preparation), kept / "checkpoints", kept / "output")
         places.checkpoints.mkdir(parents=True, exist_ok=True)
         places.output.mkdir(exist_ok=True)
-        if preparation.program is not None:
-            _check_program(preparation.program, preparation.path or default_path, places.directory)
+        for path in preparation.required_paths:
+            if not on_this_host(path, variables, places.directory).exists():
+                raise JobFaultError(f"{path[:500]} does not exist there")
+        # An environment changes the PATH, so then the supervisor checks.
+        if preparation.program is not None and not preparation.environment:
+            check_program(preparation.program, preparation.path or variables["PATH"], places.directory)
+        if preparation.resume_from:
+            _seed(places.checkpoints, self._store / "jobs" / preparation.resume_from / "checkpoints")
         return places
 
     def _directory(self, preparation: Preparation) -> Path:
@@ -76,17 +75,25 @@ class Workspace:
             except archive.BadArchiveError as error:
                 raise JobFaultError(str(error).rstrip(".")) from None
             unpacked.rename(directory)
+        unpacked_mark(directory).touch()
 
 
-def _check_program(program: str, path: str, directory: Path) -> None:
-    shown = repr(program[:200])
-    if os.sep in program:
-        if not (directory / program).is_file():
-            raise JobFaultError(f"command not found: {shown}", 127)
-        if not os.access(directory / program, os.X_OK):
-            raise JobFaultError(f"{shown} is not executable; chmod +x it, or name its interpreter", 126)
-    elif not shutil.which(
-        program, path=os.pathsep.join(str(directory / part) for part in path.split(os.pathsep))
-    ):
-        hint = " (in a list, each argument is an item of its own)" if " " in program else ""
-        raise JobFaultError(f"command not found: {shown}{hint}", 127)
+def unpacked_mark(directory: Path) -> Path:
+    """Whatever in the directory is newer than this, the job wrote."""
+    return directory.with_name(f"{directory.name}.unpacked")
+
+
+def _seed(checkpoints: Path, source: Path) -> None:
+    """Copies another job's checkpoints, once. Links would let a script overwrite the originals."""
+    if (done := checkpoints.with_name("resumed")).exists():
+        return
+    if not source.is_dir() or not any(source.iterdir()):
+        raise JobFaultError(f"the job to resume from has no checkpoint in {source}")
+    with tempfile.TemporaryDirectory(dir=checkpoints.parent, prefix=".copying-") as scratch:
+        copy = shutil.copytree(source, Path(scratch, "checkpoints"), symlinks=True)
+        if done.exists():  # the copy was so slow that a later attempt overtook it
+            return
+        for path in copy.iterdir():
+            if not (checkpoints / path.name).exists():
+                path.rename(checkpoints / path.name)
+    done.touch()

@@ -1,0 +1,65 @@
+"""Maintenance windows, and checking the cluster's health."""
+
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, serializers, status
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.base import ApiViewSet, IsAdmin
+from scheduler.actions import maintenance
+from scheduler.checkup import check_cluster
+from scheduler.models import Maintenance, Node
+
+
+class MaintenanceSerializer(serializers.ModelSerializer[Maintenance]):
+    nodes = serializers.SlugRelatedField(
+        "name",
+        queryset=Node.objects.known(),
+        many=True,
+        required=False,
+        help_text="Empty: every node.",
+    )
+    reason = serializers.CharField(max_length=1000, default="", allow_blank=True)
+
+    class Meta:
+        model = Maintenance
+        fields = ["id", "starts_at", "ends_at", "nodes", "reason"]
+
+
+class MaintenanceViewSet(mixins.ListModelMixin, ApiViewSet):
+    queryset = Maintenance.objects.prefetch_related("nodes")
+    serializer_class = MaintenanceSerializer
+
+    def get_permissions(self) -> list[Any]:
+        return [*super().get_permissions(), *([] if self.action == "list" else [IsAdmin()])]
+
+    def create(self, request: Request) -> Response:
+        """Plans a window. Until then, its nodes take only jobs that checkpoint or would end in time."""
+        window = maintenance.schedule(**self.body(MaintenanceSerializer), actor=self.actor)
+        return Response(MaintenanceSerializer(window).data, status.HTTP_201_CREATED)
+
+    def destroy(self, request: Request, pk: str) -> Response:
+        """Calls a window off, or ends it early."""
+        maintenance.end(self.get_object(), actor=self.actor)
+        return Response(status=status.HTTP_204_NO_CONTENT)
+
+
+class FindingSerializer(serializers.Serializer[Any]):
+    check = serializers.CharField()
+    ok = serializers.BooleanField()
+    message = serializers.CharField()
+
+
+class CheckupSerializer(serializers.Serializer[Any]):
+    results = FindingSerializer(many=True)
+
+
+class CheckupViewSet(ApiViewSet):
+    serializer_class = CheckupSerializer
+
+    @extend_schema(request=None)
+    def create(self, request: Request) -> Response:
+        """Checks the scheduler, agents and GPUs; for an admin, the hosts' clocks, storage and network too."""
+        return Response(CheckupSerializer({"results": check_cluster(probe=self.user.is_superuser)}).data)

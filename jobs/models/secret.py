@@ -1,0 +1,18 @@
+from django.conf import settings
+from django.db import models
+
+
+class Secret(models.Model):
+    """A user's value for an environment variable. Only `jobs.vault` can read it."""
+
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="secrets")
+    name = models.CharField(max_length=128)
+    sealed = models.TextField()
+    set_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [models.UniqueConstraint(fields=["owner", "name"], name="secret_named_once")]
+
+    def __str__(self) -> str:
+        return self.name

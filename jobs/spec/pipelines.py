@@ -1,0 +1,51 @@
+"""The sections that relate a job to other jobs, and to the world."""
+
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from jobs.spec.section import Section
+from jobs.spec.values import SecretName, Text, Whole, matching, one_of
+
+MAX_ARRAY = 10_000
+JobReference = Annotated[Text, matching(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "a job's id or name")]
+
+
+class _Abbreviable(Section):
+    """A section that may be given as just the value of its first field."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, given: Any) -> Any:
+        return given if isinstance(given, dict | cls) else {next(iter(cls.model_fields)): given}
+
+
+class Array(_Abbreviable):
+    count: Annotated[Whole, Field(ge=1, le=MAX_ARRAY)]
+    max_running: Annotated[Whole, Field(ge=1, le=MAX_ARRAY)] | None = None
+
+
+class After(_Abbreviable):
+    job: JobReference
+    when: Annotated[Literal["succeeded", "failed", "ended"], one_of("succeeded", "failed", "ended")] = (
+        "succeeded"
+    )
+
+
+def _web_address(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be an address such as https://hooks.example.com/muster")
+    if "@" in parts.netloc:
+        raise ValueError("must not hold a user or password, since others can read a spec")
+    return url
+
+
+class Webhook(_Abbreviable):
+    url: Annotated[
+        Text,
+        matching(r"[!-\[\]-~]{1,2000}", "ASCII with no space or backslash"),
+        AfterValidator(_web_address),
+    ]
+    secret: SecretName = "WEBHOOK_KEY"

@@ -1,0 +1,154 @@
+"""Answers the server's questions: about a job's files, and about this host's health."""
+
+import logging
+import os
+import shutil
+import socket
+import stat
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from muster.agent.drivers.process.workspace import unpacked_mark
+from muster.errors import MusterError
+from muster.protocol import MAX_LISTED, Answer, Errand, Excerpt, FileInfo, HostCheck, Listing, Place, Store
+
+STORE_MARKER = ".muster-store"
+BLOCK = 8 << 20
+LISTEN_SECONDS = 30.0
+DIAL_SECONDS = 3.0
+logger = logging.getLogger(__name__)
+
+
+class Errands:
+    def __init__(self, store: Store, state: Path, address: str, reply: Callable[[Answer], None]) -> None:
+        self._store, self._state, self._address, self._reply = store, state, address, reply
+        self._taken: set[str] = set()
+
+    def take(self, errands: Sequence[Errand]) -> None:
+        """Each gets a thread, since a hung mount may keep it for ever."""
+        for errand in errands:
+            if errand.key not in self._taken:
+                threading.Thread(target=self._run, args=(errand,), name="errand", daemon=True).start()
+        self._taken = {errand.key for errand in errands}
+
+    def _run(self, errand: Errand) -> None:
+        try:
+            answer = self._answer(errand)
+        except OSError as error:
+            answer = Answer(key=errand.key, error=error.strerror or str(error))
+        try:
+            self._reply(answer)
+        except MusterError as error:
+            logger.warning("Could not answer the server: %s", error)
+
+    def _answer(self, errand: Errand) -> Answer:
+        if errand.listing:
+            return Answer(key=errand.key, files=self._list(errand.listing))
+        if errand.excerpt:
+            return self._read(errand.key, errand.excerpt)
+        if errand.check_host:
+            return Answer(key=errand.key, host=self._check_host())
+        if errand.dial:
+            return Answer(key=errand.key, unreachable=_dial_all(errand.dial))
+        return Answer(key=errand.key, error="its agent is too old for that")
+
+    def _root(self, where: Listing) -> Path:
+        """The job could have made its folder a link; what is above that, it has no business changing."""
+        if where.place == Place.WORKDIR:
+            return (self._state / "work").resolve() / where.folder
+        self._check_store()
+        return Path(self._store.path, "jobs").resolve() / where.folder / "output"
+
+    def _check_store(self) -> None:
+        with suppress(FileNotFoundError):
+            if Path(self._store.path, STORE_MARKER).read_text().strip() == self._store.id:
+                return
+        raise OSError("the store is not mounted there")
+
+    def _list(self, listing: Listing) -> list[FileInfo]:
+        root = self._root(listing)
+        if not root.is_dir() or root.resolve() != root:
+            return []
+        mark = unpacked_mark(root)
+        since = mark.stat().st_mtime_ns if listing.place == Place.WORKDIR and mark.exists() else -1
+        return list(islice(_files(root, since), MAX_LISTED))
+
+    def _read(self, key: str, excerpt: Excerpt) -> Answer:
+        """An answer with no file means that there is none. A link counts only if it stays inside."""
+        root = self._root(excerpt)
+        with (
+            suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError),
+            open(root / excerpt.path, "rb", opener=_without_blocking) as file,
+        ):
+            # Asked of the open file, so that nothing can be swapped in after the check.
+            opened, status = Path(f"/proc/self/fd/{file.fileno()}").readlink(), os.fstat(file.fileno())
+            if opened.is_relative_to(root) and stat.S_ISREG(status.st_mode):
+                file.seek(excerpt.offset)
+                return Answer(key=key, files=[_info(excerpt.path, status)], data=file.read(BLOCK))
+        return Answer(key=key)
+
+    def _check_host(self) -> HostCheck:
+        now, store_error, store_free = time.time(), "", 0
+        try:
+            self._check_store()
+            with tempfile.TemporaryFile(dir=self._store.path) as file:
+                file.write(b"!")
+                file.flush()
+                os.fsync(file.fileno())
+            store_free = shutil.disk_usage(self._store.path).free
+        except OSError as error:
+            store_error = error.strerror or str(error)
+        # The kernel completes a peer's connection by itself, so nothing is ever accepted or read.
+        listener = socket.create_server(
+            ("", 0), family=socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        )
+        closing = threading.Timer(LISTEN_SECONDS, listener.close)
+        closing.daemon = True
+        closing.start()
+        return HostCheck(
+            time=now,
+            port=listener.getsockname()[1],
+            store_error=store_error,
+            store_free=store_free,
+            state_free=shutil.disk_usage(self._state).free,
+        )
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    """Opening a FIFO would wait for a writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _files(root: Path, since: int) -> Iterator[FileInfo]:
+    for folder, folders, names in os.walk(root):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for path in (Path(folder, name) for name in sorted(names)):
+            # A name that is not UTF-8 cannot be put in JSON.
+            with suppress(OSError, ValueError, RuntimeError):
+                status = path.stat()
+                inside = not path.is_symlink() or path.resolve().is_relative_to(root)
+                if inside and stat.S_ISREG(status.st_mode) and status.st_ctime_ns > since:
+                    yield _info(str(path.relative_to(root)).encode().decode(), status)
+
+
+def _info(path: str, status: os.stat_result) -> FileInfo:
+    return FileInfo(path=path, size=status.st_size, modified=status.st_mtime)
+
+
+def _dial_all(peers: Mapping[str, tuple[str, int]]) -> dict[str, str]:
+    with ThreadPoolExecutor(len(peers)) as pool:
+        return {name: why for name, why in zip(peers, pool.map(_dial, peers.values()), strict=True) if why}
+
+
+def _dial(peer: tuple[str, int]) -> str:
+    try:
+        socket.create_connection(peer, DIAL_SECONDS).close()
+    except OSError as error:
+        return f"{peer[0]} ({error.strerror or error})"
+    return ""

@@ -1,0 +1,68 @@
+"""Listing and fetching what a job has left."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from muster.cli.arguments import AsJson, JobId
+from muster.cli.output import local_time, note, print_json, print_table
+from muster.client import Client
+from muster.errors import MusterError, RefusedError
+from muster.objects import Output
+from muster.units import about_memory, counted
+
+
+def outputs(
+    job: JobId,
+    paths: Annotated[
+        list[str] | None, Argument(metavar="[PATH]...", help="Files, folders or patterns.")
+    ] = None,
+    to: Annotated[Path | None, Option(metavar="DIR", help="Fetch them into this folder.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace files that are there already.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List a job's outputs, and what it wrote into its uploaded directory; or fetch them."""
+    client = Client()
+    found = client.outputs(job)
+    for warning in found["warnings"]:
+        note(f"warning: {warning}")
+    files = _chosen(found["results"], paths or [], job)
+    if to:
+        _fetch(client, job, files, to, force)
+    if as_json:
+        print_json(files)
+    elif not files:
+        note(f"Job {job} has left no files. A job keeps its results in $MUSTER_OUTPUT_DIR.")
+    elif not to:
+        rows = [(about_memory(file["size"]), local_time(file["modified_at"]), file["path"]) for file in files]
+        print_table(("SIZE", "MODIFIED", "PATH"), rows)
+    raise typer.Exit(1 if found["warnings"] and not paths else 0)
+
+
+def _chosen(files: list[Output], patterns: list[str], job: int) -> list[Output]:
+    def matches(file: Output, pattern: str) -> bool:
+        return PurePosixPath(file["path"]).is_relative_to(pattern) or fnmatchcase(file["path"], pattern)
+
+    for pattern in patterns:
+        if not any(matches(file, pattern) for file in files):
+            raise RefusedError(f"Job {job} has no output {pattern!r}; `muster outputs {job}` lists them.")
+    return [file for file in files if not patterns or any(matches(file, pattern) for pattern in patterns)]
+
+
+def _fetch(client: Client, job: int, files: list[Output], folder: Path, force: bool) -> None:
+    targets = {}
+    for file in files:
+        path = PurePosixPath(file["path"])
+        if path.is_absolute() or ".." in path.parts:
+            raise MusterError(f"The server listed {file['path']!r}, which would lie outside {folder}.")
+        if (target := folder / path).exists() and not force:
+            raise RefusedError(f"{target} exists; choose another folder, or replace it with --force.")
+        targets[file["path"]] = target
+    for name, target in targets.items():
+        client.fetch_output(job, name, target)
+    if files:
+        size = about_memory(sum(file["size"] for file in files))
+        note(f"Fetched {counted(len(files), 'file')} ({size}) into {folder}.")

@@ -1,0 +1,103 @@
+"""Maintenance windows, and checking the cluster's health."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from muster import __version__
+from muster.cli.arguments import AsJson, complete_node, seconds
+from muster.cli.output import local_time, note, print_json, print_table
+from muster.client import Client
+from muster.errors import RefusedError
+from muster.objects import Finding, Maintenance
+
+maintenance = typer.Typer(help="Plan windows in which nodes run nothing.", no_args_is_help=True)
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Check the server, agents, clocks, shared storage and network. Exits 1 if anything is wrong."""
+    client = Client()
+    identity = client.whoami()
+    answers = f"{client.url} answers {identity['user']}, at version {identity['version']}."
+    findings = [Finding(check="server", ok=True, message=answers)]
+    if identity["version"] != __version__:
+        findings.append(
+            Finding(check="server", ok=False, message=f"This command is at version {__version__}.")
+        )
+    if not identity["queues"]:
+        findings.append(Finding(check="queues", ok=False, message="You are in no queue; ask an admin."))
+    findings += client.checkup()
+    if as_json:
+        print_json(findings)
+    else:
+        rows = [(each["check"], "ok" if each["ok"] else "problem", each["message"]) for each in findings]
+        print_table(("CHECK", "RESULT", "MESSAGE"), rows)
+    if not identity["admin"]:
+        note("Clocks, storage and the network are checked only for an admin.")
+    raise typer.Exit(0 if all(each["ok"] for each in findings) else 1)
+
+
+@maintenance.command()
+def schedule(
+    start: Annotated[
+        str, Option(metavar="WHEN", help="Such as '2027-01-31 08:00', in your zone; or +2h; or now.")
+    ],
+    duration: Annotated[str, Option(metavar="TIME", help="Such as 4h.")],
+    nodes: Annotated[
+        list[str] | None,
+        Argument(metavar="[NODE]...", autocompletion=complete_node, help="Default: every node."),
+    ] = None,
+    reason: Annotated[str, Option(help="Shown to users.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Plan a window. Until then, its nodes take only jobs that checkpoint or would end in time."""
+    try:
+        starts_at = _instant(start.strip())
+        ends_at = starts_at + timedelta(seconds=seconds("--duration", duration))
+    except (ValueError, OverflowError):
+        raise RefusedError(
+            f"--start takes a time such as '2027-01-31 08:00', +2h or now; not {start!r}."
+        ) from None
+    window = Client().schedule_maintenance(starts_at, ends_at, nodes=nodes or (), reason=reason)
+    if as_json:
+        print_json(window)
+    else:
+        _print_windows([window])
+
+
+@maintenance.command("list")
+def list_windows(as_json: AsJson = False) -> None:
+    """List the windows that are ahead or in force."""
+    windows = Client().maintenance()
+    if as_json:
+        print_json(windows)
+    else:
+        _print_windows(windows)
+
+
+@maintenance.command()
+def end(window: Annotated[int, Argument(metavar="ID", min=1)]) -> None:
+    """Call a window off, or end it early."""
+    Client().end_maintenance(window)
+
+
+def _instant(text: str) -> datetime:
+    if text == "now" or text.startswith("+"):
+        return datetime.now(UTC) + timedelta(seconds=0 if text == "now" else seconds("--start", text[1:]))
+    return datetime.fromisoformat(text).astimezone(UTC)
+
+
+def _print_windows(windows: list[Maintenance]) -> None:
+    rows = [
+        (
+            w["id"],
+            local_time(w["starts_at"]),
+            local_time(w["ends_at"]),
+            ",".join(w["nodes"]) or "all",
+            w["reason"],
+        )
+        for w in windows
+    ]
+    print_table(("ID", "START", "END", "NODES", "REASON"), rows)

@@ -1,0 +1,146 @@
+"""Arrays. An array is a job that runs nothing: its members do, and its state sums up theirs.
+
+Callers hold the array's lock. Members that have no attempt are changed together, by guarded updates.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+from django.db.models import Count, QuerySet
+from django.utils import timezone
+
+from jobs.audit import SCHEDULER, Actor, record, record_each
+from jobs.models import Job, Role
+from jobs.spec.errors import SpecError
+from jobs.states import ACTIVE_JOB_STATES, LIVE_JOB_STATES, Goal, JobState, sum_up
+from muster.units import about_memory, counted
+from scheduler.actions.dependencies import waiting_reason
+from scheduler.wakeups import wake_cycle
+
+AWAITS_TURN = "Waiting for its turn in its array."
+# Each member has a copy of the spec.
+MAX_BYTES = 64 << 20
+_INHERITED = (
+    *("owner_id", "queue_id", "priority", "checkpoints", "resizes_in_place", "time_limit", "speeds"),
+    *("state", "goal", "submitted_at", "resume_from_id", "pool", "store"),
+)
+
+
+def check_size(array: Job) -> None:
+    if len(array.spec_json) * (array.array_size or 0) > MAX_BYTES:
+        problem = f"its members' specs would take over {about_memory(MAX_BYTES)}; move text into the code"
+        raise SpecError({"array": problem})
+
+
+def create_members(array: Job, roles: Sequence[Role], *, actor: Actor) -> None:
+    spec = array.spec.model_copy(update={"array": None, "after": None, "webhook": None})
+    spec_json = spec.model_dump_json(exclude_none=True)
+    inherited = {name: getattr(array, name) for name in _INHERITED}
+    members = Job.objects.bulk_create(
+        Job(
+            **inherited,
+            name=f"{array.name[:190]}[{index}]",
+            spec_json=spec_json,
+            array=array,
+            array_index=index,
+            gated=True,
+            reason=AWAITS_TURN if array.goal == Goal.RUN else array.reason,
+            due_at=array.due_from(array.submitted_at),
+        )
+        for index in range(array.array_size or 0)
+    )
+    Role.objects.bulk_create(_for_member(role, member) for member in members for role in roles)
+    ids = [member.pk for member in members]
+    record_each("job.submitted", f"Submitted as a member of {array}.", actor=actor, jobs=ids)
+
+
+def pass_on_goal(array: Job, *, actor: Actor) -> None:
+    """Gives the array's goal to its members that wait. The others must be told one by one."""
+    now, members = timezone.now(), array.members.all()
+    changes: dict[str, Any] = {"goal": array.goal, "goal_set_at": now, "reason": array.reason, "due_at": None}
+    if array.goal == Goal.CANCEL:
+        waiting = members.filter(state__in=[JobState.QUEUED, JobState.SUSPENDED])
+        changes |= array.ending(now) | {"state": JobState.CANCELLED, "webhook_due_at": None}
+    elif array.goal == Goal.SUSPEND:
+        waiting = members.filter(state=JobState.QUEUED)
+        changes |= {"state": JobState.SUSPENDED}
+    else:
+        waiting = members.filter(state=JobState.SUSPENDED)
+        changes |= {"state": JobState.QUEUED, "gated": True, "reason": AWAITS_TURN, "not_before": None}
+        changes |= {"due_at": array.due_from(now)}
+    record_each(f"job.asked_to_{array.goal}", array.reason, actor=actor, jobs=_ids(waiting))
+    waiting.update(**changes)
+    wake_cycle()
+
+
+def review_array(array: Job) -> None:
+    """Lets members into line as far as the cap allows, and brings the array's state up to date."""
+    tally = list(array.members.order_by().values_list("state", "gated").annotate(Count("pk")))
+    counts: Counter[str] = Counter()
+    for state, _, count in tally:
+        counts[state] += count
+    needs = list(array.dependencies.order_by("pk"))
+    if not needs and any(gated and state == JobState.QUEUED for state, gated, _ in tally):
+        in_play = (JobState.QUEUED, *ACTIVE_JOB_STATES)
+        _admit(array, sum(count for state, gated, count in tally if state in in_play and not gated))
+    state = _state(array, counts)
+    reason = waiting_reason(needs) if needs and state == JobState.QUEUED else _progress(array, counts)
+    if array.goal == Goal.CANCEL:
+        reason = f"{array.events.filter(kind='job.asked_to_cancel').latest('pk').message} {reason}"
+    if (state, reason) == (array.state, array.reason):
+        return
+    fields: dict[str, Any] = {}
+    if state not in LIVE_JOB_STATES:
+        failed = array.members.filter(state=JobState.FAILED).order_by("ended_at")
+        fields = array.ending(timezone.now())
+        fields["exit_code"] = failed.values_list("exit_code", flat=True).first()
+        wake_cycle()
+    if not array.started_at and state not in (JobState.QUEUED, JobState.SUSPENDED):
+        started = array.members.exclude(attempt_count=0).order_by("placed_at")
+        fields["started_at"] = started.values_list("placed_at", flat=True).first()
+    if state != array.state:
+        record(f"job.{state}", reason, actor=SCHEDULER, job=array)
+    sum_up(array, state, reason=reason, **fields)
+
+
+def _admit(array: Job, in_play: int) -> None:
+    assert array.spec.array is not None
+    room = max((array.spec.array.max_running or array.spec.array.count) - in_play, 0)
+    waiting = array.members.filter(state=JobState.QUEUED, gated=True)
+    turn = waiting.order_by("array_index").values("pk")[:room]
+    waiting.filter(pk__in=turn).update(gated=False, queued_at=timezone.now())
+
+
+def _state(array: Job, counts: Counter[str]) -> JobState:
+    if not any(counts[state] for state in LIVE_JOB_STATES):
+        if counts[JobState.SUCCEEDED] == array.array_size:
+            return JobState.SUCCEEDED
+        failed = counts[JobState.FAILED] and array.goal != Goal.CANCEL
+        return JobState.FAILED if failed else JobState.CANCELLED
+    if any(counts[state] for state in ACTIVE_JOB_STATES):
+        goes_on = array.goal == Goal.RUN or counts[JobState.STARTING] or counts[JobState.RUNNING]
+        return JobState.RUNNING if goes_on else JobState.STOPPING
+    if not counts[JobState.QUEUED]:
+        return JobState.SUSPENDED
+    # Between one member's end and the next one's start, it does not flicker.
+    return JobState.RUNNING if array.state == JobState.RUNNING else JobState.QUEUED
+
+
+def _progress(array: Job, counts: Counter[str]) -> str:
+    shown = Counter[str]()
+    for state in JobState:
+        shown[JobState.RUNNING if state in ACTIVE_JOB_STATES else state] += counts[state]
+    parts = ", ".join(f"{count:,} {state}" for state, count in shown.items() if count)
+    return f"{counted(array.array_size or 0, 'member')}: {parts}."
+
+
+def _for_member(role: Role, member: Job) -> Role:
+    own = copy(role)
+    own.job = member
+    return own
+
+
+def _ids(jobs: QuerySet[Job]) -> list[int]:
+    return list(jobs.values_list("pk", flat=True))

@@ -1,0 +1,51 @@
+"""Lets jobs into line once what they wait for has happened. It finds its own work, so misses none."""
+
+from django.db.models import Q
+from django.utils import timezone
+
+from jobs.audit import SCHEDULER, record
+from jobs.models import Dependency, Job
+from jobs.states import FINAL_JOB_STATES, LIVE_JOB_STATES, JobState
+from scheduler.actions.arrays import review_array
+from scheduler.actions.dependencies import home_of, waiting_reason
+from scheduler.actions.jobs import cancel
+from scheduler.actions.locking import alone, locked_job
+from scheduler.actions.submit import JUST_QUEUED
+
+
+def open_gates() -> None:
+    decided = Dependency.objects.filter(on__state__in=FINAL_JOB_STATES)
+    for job_id in sorted(set(decided.values_list("job", flat=True))):
+        with alone(f"the dependencies of job {job_id}"):
+            _weigh_dependencies(job_id)
+    arrays = Job.objects.filter(array_size__isnull=False, state__in=LIVE_JOB_STATES)
+    for array_id in arrays.values_list("pk", flat=True):
+        with alone(f"array {array_id}"), locked_job(array_id) as array:
+            if not array.is_final:
+                review_array(array)
+
+
+def _weigh_dependencies(job_id: int) -> None:
+    with locked_job(job_id) as job:
+        needs = list(job.dependencies.select_related("on").order_by("pk"))
+        pending = [need for need in needs if not need.on.is_final]
+        unmet = [need for need in needs if need.on.is_final and need.when not in ("ended", need.on.state)]
+        if job.is_final or unmet:
+            job.dependencies.all().delete()
+            if not job.is_final:
+                cancel(
+                    job.pk,
+                    actor=SCHEDULER,
+                    reason=f"It waited for {unmet[0]}, but that ended as {unmet[0].on.state}.",
+                )
+            return
+        job.dependencies.exclude(pk__in=[need.pk for need in pending]).delete()
+        queued = Job.objects.filter(pk=job.pk, state=JobState.QUEUED)
+        if pending:
+            queued.update(reason=waiting_reason(pending))
+        elif needs:
+            if job.resume_from and (home := home_of(job.resume_from)):
+                Job.objects.filter(Q(pk=job.pk) | Q(array=job)).update(**home)
+            Job.objects.filter(pk=job.pk).update(gated=job.is_array, queued_at=timezone.now())
+            queued.update(reason=JUST_QUEUED)
+            record("job.unblocked", "The jobs that it waited for have ended.", actor=SCHEDULER, job=job)

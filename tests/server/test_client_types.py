@@ -1,0 +1,23 @@
+import inspect
+
+import pytest
+from drf_spectacular.generators import SchemaGenerator
+
+from muster import Client, objects
+
+
+@pytest.fixture(scope="module")
+def schemas():
+    return SchemaGenerator().get_schema(public=True)["components"]["schemas"]
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in vars(objects).values() if getattr(kind, "__module__", "") == objects.__name__]
+)
+def test_the_clients_types_have_the_apis_fields(schemas, kind):
+    assert kind.__annotations__.keys() == schemas[kind.__name__]["properties"].keys()
+
+
+def test_every_method_is_documented():
+    methods = inspect.getmembers(Client, inspect.isfunction)
+    assert [name for name, method in methods if not name.startswith("_") and not method.__doc__] == []
