@@ -13,9 +13,9 @@ def healthz(request: HttpRequest) -> HttpResponse:
 @login_not_required
 def readyz(request: HttpRequest) -> HttpResponse:
     try:
-        Control.objects.get()
+        problem = Control.objects.get().stall
     except (DatabaseError, Control.DoesNotExist):
-        return HttpResponse(
-            "the database is unreachable or not migrated\n", content_type="text/plain", status=503
-        )
-    return HttpResponse("ok\n", content_type="text/plain")
+        problem = "The database is unreachable or not migrated."
+    response = HttpResponse(f"{problem or 'ok'}\n", content_type="text/plain", status=503 if problem else 200)
+    response._has_been_logged = True  # type: ignore[attr-defined]  # or every probe would log an error
+    return response

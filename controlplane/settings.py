@@ -13,6 +13,7 @@ from muster import __version__
 from muster.errors import RefusedError
 from muster.files import read_or_create
 from muster.home import home, make_home
+from muster.logformat import formatter
 from muster.units import parse_duration
 from scheduler.core import POLICIES, Settings
 
@@ -24,6 +25,16 @@ def _duration(name: str, default: float) -> Any:
         return parse_duration(env.str(name, str(default)))
     except ValueError as error:
         raise RefusedError(f"{name}: {error}.") from None
+
+
+def _retention(name: str, days: int) -> float | None:
+    return None if env.str(name, "").strip().lower() == "forever" else _duration(name, days * 86400)
+
+
+def _whole(name: str, default: int) -> int:
+    if not (text := env.str(name, str(default)).strip()).isdecimal():
+        raise RefusedError(f"{name} must be a whole number.")
+    return int(text)
 
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -47,6 +58,16 @@ if not (MUSTER_SCHEDULING.first_band and MUSTER_SCHEDULING.ageing):
 if MUSTER_POLICY not in POLICIES:
     raise RefusedError(f"MUSTER_POLICY must be one of {', '.join(POLICIES)}.")
 MUSTER_WEBHOOK_HOSTS = env.list("MUSTER_WEBHOOK_HOSTS", default=[])
+MUSTER_KEEP_LOGS = _retention("MUSTER_KEEP_LOGS", 180)
+MUSTER_KEEP_UPLOADS = _retention("MUSTER_KEEP_UPLOADS", 90)
+MUSTER_KEEP_EVENTS = _retention("MUSTER_KEEP_EVENTS", 365)
+MUSTER_SUBMISSIONS_PER_MINUTE = _whole("MUSTER_SUBMISSIONS_PER_MINUTE", 6000)
+MUSTER_OIDC_ISSUER = env.str("MUSTER_OIDC_ISSUER", "")
+MUSTER_OIDC_CLIENT_ID = env.str("MUSTER_OIDC_CLIENT_ID", "")
+MUSTER_OIDC_CLIENT_SECRET = env.str("MUSTER_OIDC_CLIENT_SECRET", "")
+MUSTER_OIDC_CREATE_USERS = env.bool("MUSTER_OIDC_CREATE_USERS", default=False)
+if MUSTER_OIDC_ISSUER and not MUSTER_OIDC_CLIENT_ID:
+    raise RefusedError("MUSTER_OIDC_ISSUER needs MUSTER_OIDC_CLIENT_ID too.")
 REDIS_URL = env.str("REDIS_URL", "")
 
 DEBUG = False
@@ -57,6 +78,13 @@ SECRET_KEY_FALLBACKS = env.list("SECRET_KEY_FALLBACKS", default=[])
 # Nothing answers without credentials, so a forged Host header gains nothing.
 ALLOWED_HOSTS = env.list("ALLOWED_HOSTS", default=["*"])
 CSRF_TRUSTED_ORIGINS = env.list("CSRF_TRUSTED_ORIGINS", default=[])
+if env.bool("MUSTER_HTTPS", default=False):
+    # The scheme and the caller's address come from uvicorn, which believes only FORWARDED_ALLOW_IPS.
+    SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+    SECURE_REDIRECT_EXEMPT = ["^(healthz|readyz|metrics)$"]
+    SECURE_HSTS_SECONDS = 180 * 86400
+# HSTS for subdomains, and preloading, are for the domain's owner to choose.
+SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 
 INSTALLED_APPS = [
     "controlplane",
@@ -129,6 +157,7 @@ _database: dict[str, Any] = {"ENGINE": "django.db.backends.sqlite3", "NAME": MUS
 if env.str("DATABASE_URL", ""):
     _database = env.db_url("DATABASE_URL")
 if _database.get("ENGINE", "").endswith("sqlite3"):
+    _database["ENGINE"] = "controlplane.sqlite"
     _database["OPTIONS"] = {
         # A deferred transaction that reads and then writes fails at once if another is writing.
         "transaction_mode": "IMMEDIATE",
@@ -137,6 +166,8 @@ if _database.get("ENGINE", "").endswith("sqlite3"):
     }
 else:
     _database.setdefault("OPTIONS", {})["pool"] = {"min_size": 1, "max_size": 16, "timeout": 30}
+    # So that a frozen process cannot keep its row locks.
+    _database["OPTIONS"].setdefault("options", "-c idle_in_transaction_session_timeout=20s")
     _database["CONN_HEALTH_CHECKS"] = True
 DATABASES = {"default": _database}
 
@@ -162,9 +193,10 @@ CELERY_TASK_DEFAULT_QUEUE = "muster"
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_TIME_LIMIT = 300
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False
-CELERY_BEAT_SCHEDULER = "celery.beat:Scheduler"  # the one entry needs no file
+CELERY_BEAT_SCHEDULER = "celery.beat:Scheduler"  # its entries need no file
 CELERY_BEAT_SCHEDULE = {
-    "tick": {"task": "scheduler.tick", "schedule": TICK_SECONDS, "options": {"expires": 5 * TICK_SECONDS}}
+    "tick": {"task": "scheduler.tick", "schedule": TICK_SECONDS, "options": {"expires": 5 * TICK_SECONDS}},
+    "retention": {"task": "scheduler.retention", "schedule": 3600, "options": {"expires": 3600}},
 }
 
 REST_FRAMEWORK = {
@@ -198,11 +230,18 @@ SPECTACULAR_SETTINGS = {
     },
 }
 
+_LOG_LEVEL = env.str("MUSTER_LOG_LEVEL", "WARNING").upper()
+if _LOG_LEVEL not in ("DEBUG", "INFO", "WARNING", "ERROR"):
+    raise RefusedError("MUSTER_LOG_LEVEL must be DEBUG, INFO, WARNING or ERROR.")
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "{asctime} {levelname} {name}: {message}", "style": "{"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": env.str("MUSTER_LOG_LEVEL", "WARNING").upper()},
-    "loggers": {"django": {"handlers": [], "level": "ERROR"}},
+    "formatters": {"chosen": {"()": formatter}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "chosen"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        "uvicorn": {"handlers": [], "propagate": True},
+        **{name: {"level": _LOG_LEVEL} for name in ("muster", "scheduler", "controlplane")},
+    },
 }

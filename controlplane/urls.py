@@ -2,10 +2,12 @@ from django.contrib import admin
 from django.urls import include, path
 
 from controlplane import probes
+from controlplane.metrics import MetricsView
 
 urlpatterns = [
     path("healthz", probes.healthz),
     path("readyz", probes.readyz),
+    path("metrics", MetricsView.as_view()),
     path("api/v1/", include("controlplane.api.urls")),
     path("", include("controlplane.accounts.urls")),
     path("", include("controlplane.dashboard.urls")),

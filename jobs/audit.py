@@ -1,8 +1,11 @@
 """Who did what. Every action takes an actor and records an event in its own transaction."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
+
+from django.db import transaction
 
 from jobs.models import Event, Job
 
@@ -19,10 +22,14 @@ class Actor:
 
 SCHEDULER = Actor("scheduler")
 INSTALLER = Actor("installer")
+logger = logging.getLogger("muster.audit")
 
 
 def record(kind: str, message: str, *, actor: Actor, job: Job | None = None, node: str = "") -> None:
     Event.objects.create(kind=kind, message=message, actor=actor.name, user=actor.user, job=job, node=node)
+    fields = {"kind": kind, "actor": actor.name, "job": job and job.pk, "node": node or None}
+    if logger.isEnabledFor(logging.INFO):
+        transaction.on_commit(lambda: logger.info("%s", message, extra={"fields": fields}))
 
 
 def record_each(kind: str, message: str, *, actor: Actor, jobs: Iterable[int]) -> None:

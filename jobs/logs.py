@@ -18,6 +18,10 @@ def _job_folder(job_id: int) -> Path:
     return Path(settings.MUSTER_HOME, "logs", str(job_id))
 
 
+def jobs_with_logs() -> Iterator[int]:
+    return (int(path.name) for path in Path(settings.MUSTER_HOME, "logs").glob("*") if path.name.isdecimal())
+
+
 def delete_logs(job_id: int) -> None:
     shutil.rmtree(_job_folder(job_id), ignore_errors=True)
 

@@ -18,6 +18,15 @@ def upload_path(digest: str) -> Path:
     return home / "uploads" / f"{digest}.tar.gz"
 
 
+def renew_upload(digest: str) -> bool:
+    """Returns whether it exists. If so, it is young again, and retention leaves it alone."""
+    try:
+        os.utime(upload_path(digest))
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def store_upload(blocks: Iterable[bytes], *, actor: Actor) -> str:
     """Checks and keeps an archive, and returns its digest."""
     folder = upload_path("").parent

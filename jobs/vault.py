@@ -7,6 +7,7 @@ from contextlib import suppress
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from django.conf import settings
 from django.db import transaction
+from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
 from jobs.audit import Actor, record
@@ -28,7 +29,9 @@ def set_secret(name: str, value: str, *, actor: Actor) -> Secret:
         raise Conflict(f"You have {MAX_SECRETS:,} secrets, which is the limit; delete one.")
     sealed = _cipher().encrypt(value.encode()).decode()
     with transaction.atomic():
-        secret, _ = Secret.objects.update_or_create(owner=actor.user, name=name, defaults={"sealed": sealed})
+        secret, _ = Secret.objects.update_or_create(
+            owner=actor.user, name=name, defaults={"sealed": sealed, "set_at": timezone.now()}
+        )
         record("secret.set", f"Set the secret {name}.", actor=actor)
     return secret
 

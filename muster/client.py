@@ -329,9 +329,13 @@ class Client:
         """Yours; for an admin, everyone's."""
         return list(self._pages("tokens/"))
 
-    def create_token(self, name: str, *, agent: bool = False, user: str | None = None) -> NewToken:
-        """Only this answer holds the token itself."""
-        return self._call("POST", "tokens/", json=_given(name=name, agent=agent, user=user))
+    def create_token(
+        self, name: str, *, agent: bool = False, user: str | None = None, expires_in: str | None = None
+    ) -> NewToken:
+        """Only this answer holds the token itself. `expires_in` is a duration, such as `30d`."""
+        return self._call(
+            "POST", "tokens/", json=_given(name=name, agent=agent, user=user, expires_in=expires_in)
+        )
 
     def revoke_token(self, token: int) -> None:
         """By its id."""

@@ -108,7 +108,7 @@ def _job(job: objects.Job, attempts: Sequence[objects.Attempt], queue: Queue) ->
     def pace(size: int) -> float:
         return speed.at(size) if speed else size
 
-    work = sum(pace(size) * (_instant(run["ended_at"]) - _instant(run["released_at"])) for size, run in runs)
+    work = sum(pace(size) * _seconds_run(run) for size, run in runs)
     view = JobView(
         id=job["id"],
         roles=tuple(role_view(role_for(Job(queue=queue), spec, name)) for name in spec.active_roles),
@@ -122,6 +122,11 @@ def _job(job: objects.Job, attempts: Sequence[objects.Attempt], queue: Queue) ->
         speed=speed,
     )
     return SimulatedJob(view, work / pace(spec.roles[elastic].replicas.count if elastic else 1))
+
+
+def _seconds_run(attempt: objects.Attempt) -> float:
+    released, ended = attempt["released_at"], attempt["ended_at"]
+    return _instant(ended) - _instant(released) if released and ended else 0
 
 
 def _instant(text: str) -> float:

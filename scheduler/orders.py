@@ -40,8 +40,7 @@ def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
 
 
 def may_download(agent: Agent, digest: str) -> bool:
-    jobs = Job.objects.filter(pk__in=_live_replicas(agent).values("attempt__job"))
-    return any(job.spec.code == digest for job in jobs)
+    return Job.objects.filter(pk__in=_live_replicas(agent).values("attempt__job"), code=digest).exists()
 
 
 def _live_replicas(agent: Agent) -> QuerySet[Replica]:

@@ -9,6 +9,7 @@ from scheduler.barrier import check_barrier
 from scheduler.cycle import run_cycle
 from scheduler.deadlines import enforce_deadlines
 from scheduler.models import Control
+from scheduler.retention import enforce_retention
 from scheduler.sampling import sample_if_due
 from scheduler.wakeups import mark_awake
 
@@ -45,3 +46,8 @@ def call_webhooks() -> None:
         webhooks.deliver_due(within=webhooks.CLAIM.total_seconds() / 2)
     finally:
         cache.delete(CALLING)
+
+
+@shared_task(name="scheduler.retention")
+def retention() -> None:
+    enforce_retention()

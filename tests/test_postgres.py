@@ -10,9 +10,9 @@ from tests.support.services import postgres
 
 @pytest.mark.timeout(1200)
 def test_the_database_tests_pass_on_postgresql():
-    with postgres() as url:
+    with postgres() as database:
         env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")} | {
-            "TEST_DATABASE_URL": url
+            "TEST_DATABASE_URL": database.url
         }
         command = [
             sys.executable,

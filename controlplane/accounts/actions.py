@@ -1,7 +1,9 @@
 import secrets
 from datetime import timedelta
+from typing import Any
 
 from django.db import transaction
+from django.http import HttpRequest
 from django.urls import reverse
 from django.utils import timezone
 
@@ -58,3 +60,9 @@ def set_password(user: User, password: str, *, actor: Actor) -> None:
     with transaction.atomic():
         user.save(update_fields=["password"])
         record("user.password_set", f"Set the password of {user}.", actor=actor)
+
+
+def note_sign_in(request: HttpRequest, user: User, **_: Any) -> None:
+    record(
+        "user.signed_in", f"{user} signed in from {request.META.get('REMOTE_ADDR')}.", actor=Actor.of(user)
+    )

@@ -1,8 +1,10 @@
 import hashlib
+from functools import cached_property
 from typing import Any
 
 from django.conf import settings
 from django.contrib.auth.models import AbstractUser
+from django.core.validators import RegexValidator
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
@@ -11,9 +13,37 @@ from django.utils import timezone
 class User(AbstractUser):
     """An admin is a superuser. Everyone else gets their rights from the queues that they belong to."""
 
+    is_viewer = models.BooleanField(
+        "viewer",
+        default=False,
+        help_text="Sees every job's name and state, usage and the metrics, but no logs or specs.",
+    )
+    unix_account = models.CharField(
+        max_length=64,
+        blank=True,
+        validators=[RegexValidator(r"\A[\w.@][\w.@$-]*\Z")],
+        help_text="Their jobs run as this on hosts whose agent is root. Empty: their user name.",
+    )
+    oidc_subject = models.TextField(blank=True, help_text="Who they are to the single sign-on provider.")
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["oidc_subject"], condition=~Q(oidc_subject=""), name="subject_linked_once"
+            )
+        ]
+
     def save(self, *args: Any, **kwargs: Any) -> None:
         self.is_staff = self.is_superuser
         super().save(*args, **kwargs)
+
+    @property
+    def sees_every_job(self) -> bool:
+        return self.is_superuser or self.is_viewer
+
+    @cached_property
+    def queue_ids(self) -> frozenset[int]:
+        return frozenset(self.queues.values_list("pk", flat=True))
 
 
 class TokenKind(models.TextChoices):

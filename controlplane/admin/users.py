@@ -17,7 +17,7 @@ class Membership(forms.ModelForm):  # type: ignore[type-arg]
         Queue.objects.all(),
         widget=forms.CheckboxSelectMultiple,
         required=False,
-        help_text="Where they may submit. Jobs share the agent's Unix account: add only people you trust.",
+        help_text="Where they may submit, and whose jobs' logs and specs they may read.",
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -43,12 +43,15 @@ class UserAdmin(auth.UserAdmin):  # type: ignore[type-arg]
     list_filter = ["is_superuser", "is_active", "queues"]
     filter_horizontal = []
     fieldsets = [
-        (None, {"fields": ["username", "password", "email"]}),
-        ("Rights", {"fields": ["is_active", "is_superuser", "queues"]}),
+        (None, {"fields": ["username", "password", "email", "unix_account", "oidc_subject"]}),
+        ("Rights", {"fields": ["is_active", "is_superuser", "is_viewer", "queues"]}),
     ]
     add_fieldsets = [
-        (None, {"fields": ["username", "usable_password", "password1", "password2"]}),
-        ("Rights", {"fields": ["is_superuser", "queues"]}),
+        (
+            None,
+            {"fields": ["username", "email", "unix_account", "usable_password", "password1", "password2"]},
+        ),
+        ("Rights", {"fields": ["is_superuser", "is_viewer", "queues"]}),
     ]
 
     @admin.display(description="Queues")
@@ -88,5 +91,7 @@ class UserAdmin(auth.UserAdmin):  # type: ignore[type-arg]
 
 
 def _described(user: User) -> str:
-    rank = ("" if user.is_active else "inactive ") + ("admin" if user.is_superuser else "user")
+    rank = ("" if user.is_active else "inactive ") + (
+        "admin" if user.is_superuser else "viewer" if user.is_viewer else "user"
+    )
     return f"the {rank} {user} (queues: {', '.join(map(str, user.queues.all())) or 'none'})"

@@ -1,3 +1,4 @@
+from datetime import timedelta
 from typing import Any, cast
 
 from django.db.models import QuerySet
@@ -10,7 +11,7 @@ from rest_framework.views import APIView
 
 from controlplane.accounts.actions import create_sign_in_path, create_token, revoke_token
 from controlplane.accounts.models import Token, TokenKind, User
-from controlplane.api.base import ApiViewSet
+from controlplane.api.base import ApiViewSet, DurationField
 from jobs.models import Queue
 from muster import __version__
 
@@ -33,6 +34,9 @@ class NewTokenSerializer(TokenSerializer):
 class TokenRequest(serializers.Serializer[Any]):
     name = serializers.RegexField(r"^[^\x00-\x1f\x7f-\x9f]+$", max_length=100)
     agent = serializers.BooleanField(default=False, help_text="For an agent; admins only.")
+    expires_in = DurationField(
+        required=False, min_value=timedelta(seconds=1), help_text="Such as 30d. Else never."
+    )
     user = serializers.SlugRelatedField(
         "username", queryset=User.objects.all(), required=False, help_text="For someone else; admins only."
     )
@@ -53,7 +57,9 @@ class TokenViewSet(mixins.ListModelMixin, ApiViewSet):
         if (body["agent"] or holder != self.user) and not self.user.is_superuser:
             raise PermissionDenied("Only an admin may make a token for an agent or for someone else.")
         kind = TokenKind.AGENT if body["agent"] else TokenKind.USER
-        token, secret = create_token(body["name"], kind, holder, actor=self.actor)
+        token, secret = create_token(
+            body["name"], kind, holder, actor=self.actor, life=body.get("expires_in")
+        )
         return Response({**TokenSerializer(token).data, "token": secret}, status.HTTP_201_CREATED)
 
     def destroy(self, request: Request, pk: str) -> Response:

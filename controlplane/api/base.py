@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
+from datetime import timedelta
 from typing import Any, cast
 
 from rest_framework import serializers
@@ -15,6 +16,7 @@ from rest_framework.viewsets import GenericViewSet
 
 from controlplane.accounts.models import User
 from jobs.audit import Actor
+from muster.units import format_duration, parse_duration
 
 ID_PATTERN = "[0-9]{1,18}"
 
@@ -48,6 +50,19 @@ class ApiViewSet(GenericViewSet[Any]):
 def _validated(serializer: serializers.Serializer[Any]) -> dict[str, Any]:
     serializer.is_valid(raise_exception=True)
     return dict(serializer.validated_data)
+
+
+class DurationField(serializers.DurationField):
+    """Written as in a job spec."""
+
+    def to_internal_value(self, data: Any) -> timedelta:
+        try:
+            return timedelta(seconds=parse_duration(str(data)))
+        except ValueError as error:
+            raise serializers.ValidationError(f"{error}.") from None
+
+    def to_representation(self, value: timedelta) -> str:
+        return format_duration(value.total_seconds())
 
 
 class IsAdmin(BasePermission):

@@ -133,7 +133,7 @@ class UsageViewSet(ApiViewSet):
     @extend_schema(parameters=[UsageQuery])
     def list(self, request: Request) -> Response:
         """The goodput ledger, summed by job, user, queue or node."""
-        query, jobs = self.query(UsageQuery), Job.objects.visible_to(self.user)
+        query, jobs = self.query(UsageQuery), Job.objects.listed_for(self.user)
         totals = ledger.totals(
             jobs.filter(pk=query["job"]) if "job" in query else jobs, query["by"], query.get("since")
         )

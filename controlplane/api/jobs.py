@@ -16,6 +16,7 @@ from controlplane.api.base import ApiViewSet, FileRenderer, IsAdmin, ProtobufRen
 from controlplane.api.logs import LogQuery, log_response
 from controlplane.api.outputs import OutputQuery, OutputsSerializer, output_response
 from controlplane.api.serializers import AnswerSerializer, AttemptSerializer, EventSerializer, JobSerializer
+from controlplane.rates import spend_submissions
 from jobs.frameworks.server_def import ServerDef
 from jobs.manifests import Submission, read_jobs
 from jobs.models import Job
@@ -98,7 +99,7 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
     filterset_class = JobFilter
 
     def get_queryset(self) -> QuerySet[Job]:
-        jobs = Job.objects.visible_to(self.user).kept()
+        jobs = Job.objects.listed_for(self.user).kept()
         return jobs.select_related("owner", "queue").order_by("-id")
 
     def get_parsers(self) -> list[Any]:
@@ -112,6 +113,8 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
             raise NotFound(f"There is no job {self.kwargs['pk']}.") from None
         if self.request.method == "POST" and not job.may_be_changed_by(self.user):
             raise PermissionDenied(f"Only {job.owner} or an admin may change {job}.")
+        if self.action != "retrieve" and not job.is_visible_to(self.user):
+            raise PermissionDenied(f"That is only for the owner of {job}, its queue and admins.")
         return job
 
     @extend_schema(
@@ -126,7 +129,8 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
         """
         headers = SubmitHeaders(data={"idempotency_key": request.headers.get("Idempotency-Key", "")})
         headers.is_valid(raise_exception=True)
-        jobs = submit_all(self._submissions(), actor=self.actor, **headers.validated_data)
+        spend_submissions(self.user.pk, submissions := self._submissions())
+        jobs = submit_all(submissions, actor=self.actor, **headers.validated_data)
         shown = JobSerializer(jobs, many=True).data
         return Response(shown[0] if len(jobs) == 1 else {"results": shown}, status.HTTP_201_CREATED)
 

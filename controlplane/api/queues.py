@@ -1,4 +1,3 @@
-from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -6,24 +5,11 @@ from django.core.exceptions import ValidationError
 from rest_framework import mixins, serializers
 
 from controlplane.accounts.models import User
-from controlplane.api.base import ApiViewSet, IsAdmin
+from controlplane.api.base import ApiViewSet, DurationField, IsAdmin
 from jobs.models import Queue
-from muster.units import format_duration, format_milli, parse_duration
+from muster.units import format_milli
 from scheduler.actions.queues import save_queue
 from scheduler.occupancy import QueueUsage, queue_usage
-
-
-class DurationField(serializers.DurationField):
-    """Written as in a job spec."""
-
-    def to_internal_value(self, data: Any) -> timedelta:
-        try:
-            return timedelta(seconds=parse_duration(str(data)))
-        except ValueError as error:
-            raise serializers.ValidationError(f"{error}.") from None
-
-    def to_representation(self, value: timedelta) -> str:
-        return format_duration(value.total_seconds())
 
 
 class QueueSerializer(serializers.ModelSerializer[Queue]):

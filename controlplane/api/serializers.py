@@ -61,6 +61,13 @@ class JobSerializer(serializers.ModelSerializer[Job]):
             *("status", "warnings"),
         ]
 
+    def to_representation(self, job: Job) -> dict[str, Any]:
+        shown = super().to_representation(job)
+        if (request := self.context.get("request")) and not job.is_visible_to(request.user):
+            shown |= {"spec": job.spec.outline(), "reason": job.public_reason, "warnings": []}
+            shown["status"]["conditions"] = [each | {"message": ""} for each in shown["status"]["conditions"]]
+        return shown
+
     @extend_schema_field(JobSpec)  # type: ignore[arg-type]
     def get_spec(self, job: Job) -> dict[str, Any]:
         return job.spec.as_json()

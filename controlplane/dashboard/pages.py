@@ -24,11 +24,17 @@ class Request(HttpRequest):
     user: User
 
 
-def visible_job(request: Request, job_id: int) -> Job:
-    jobs = Job.objects.visible_to(request.user).select_related("owner", "queue")
+def listed_job(request: Request, job_id: int) -> Job:
+    jobs = Job.objects.listed_for(request.user).select_related("owner", "queue")
     if job := jobs.filter(pk=job_id).first():
         return job
     raise Http404(f"There is no job {job_id}, or it is in a queue that you do not belong to.")
+
+
+def visible_job(request: Request, job_id: int) -> Job:
+    if not (job := listed_job(request, job_id)).is_visible_to(request.user):
+        raise PermissionDenied(f"That is only for the owner of {job}, its queue and admins.")
+    return job
 
 
 def require_admin(request: Request) -> None:

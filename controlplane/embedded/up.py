@@ -2,9 +2,11 @@
 
 import queue
 import signal
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from django.conf import settings
@@ -26,9 +28,12 @@ from muster.agent.network import Network, named_network, outward_network
 from muster.client import remember
 from muster.home import CLIENT_FILE, claim
 from muster.protocol import LeaveCause, Leaving
+from muster.transport import ApiError
 from muster.units import counted
 from scheduler.actions.nodes import live_replicas
 from scheduler.lease import forget_lease
+from scheduler.models import Control
+from scheduler.sampling import sample_if_due
 
 LOCAL = "local"
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -68,6 +73,7 @@ class Embedded:
             (self._home / CLIENT_FILE).unlink(missing_ok=True)
             _migrate()
             forget_lease()
+            sample_if_due(Control.objects.get())  # so that /readyz need not wait for the first tick
             admin = ensure_admin("admin", actor=INSTALLER)
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda received, _: self._interruptions.put(received))
@@ -108,8 +114,19 @@ class Embedded:
             shared=options.shared or self._home / "shared",
         )
         agent = stack.enter_context(host_agent(host, url, token))
-        stack.enter_context(self._services.running("local agent", agent.run, agent.stop, wait=5))
+        stack.enter_context(
+            self._services.running("local agent", partial(self._serve, agent), agent.stop, wait=5)
+        )
         return agent
+
+    def _serve(self, agent: Agent) -> None:
+        try:
+            agent.run()
+        except ApiError:
+            if not agent.joined.is_set():
+                raise
+            self._say("The local nodes' token was revoked. They are offline until `muster up` is restarted.")
+            threading.Event().wait()  # the rest of the cluster is still served
 
     def _greet(self, url: str, link: str, shown: Demo | None) -> None:
         self._say(

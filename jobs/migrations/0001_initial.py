@@ -25,6 +25,7 @@ class Migration(migrations.Migration):
                 ('spec_json', models.TextField(help_text='Text, because jsonb would reorder `env`, whose order matters.')),
                 ('source', models.TextField(blank=True, help_text='The file that it was submitted as.')),
                 ('warnings', models.JSONField(blank=True, default=list, help_text='What in that file has no effect.')),
+                ('code', models.CharField(blank=True, db_index=True, help_text='The digest of its upload.', max_length=64)),
                 ('priority', models.IntegerField(default=0)),
                 ('checkpoints', models.BooleanField(default=False)),
                 ('resizes_in_place', models.BooleanField(default=False)),
@@ -47,6 +48,7 @@ class Migration(migrations.Migration):
                 ('due_at', models.DateTimeField(db_index=True, help_text='The end of its `deadline`.', null=True)),
                 ('expires_at', models.DateTimeField(db_index=True, help_text='The end of its `keep_for`.', null=True)),
                 ('expired', models.BooleanField(default=False, help_text='It is kept only for usage and the audit log.')),
+                ('logs_deleted', models.BooleanField(default=False)),
                 ('webhook_due_at', models.DateTimeField(db_index=True, null=True)),
                 ('webhook_tries', models.PositiveSmallIntegerField(default=0)),
                 ('attempt_count', models.PositiveIntegerField(default=0)),
@@ -123,7 +125,7 @@ class Migration(migrations.Migration):
                 ('created_at', models.DateTimeField(default=django.utils.timezone.now)),
                 ('released_at', models.DateTimeField(null=True)),
                 ('stopping_at', models.DateTimeField(null=True)),
-                ('ended_at', models.DateTimeField(null=True)),
+                ('ended_at', models.DateTimeField(db_index=True, null=True)),
                 ('job', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='attempts', to='jobs.job')),
             ],
             options={
@@ -145,7 +147,7 @@ class Migration(migrations.Migration):
                 ('default_time_limit', models.DurationField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
                 ('max_time_limit', models.DurationField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
                 ('max_grace', models.DurationField(default=datetime.timedelta(seconds=3600), help_text='The longest that a job may take to save once told to stop.', validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
-                ('members', models.ManyToManyField(blank=True, help_text="Members may submit here and see each other's jobs; admins always may. A job runs as its agent's Unix account, so add only people you would trust with that.", related_name='queues', to=settings.AUTH_USER_MODEL)),
+                ('members', models.ManyToManyField(blank=True, help_text="Members may submit here and read each other's logs and specs; admins always may.", related_name='queues', to=settings.AUTH_USER_MODEL)),
             ],
             options={
                 'ordering': ['name'],
@@ -227,7 +229,7 @@ class Migration(migrations.Migration):
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('name', models.CharField(max_length=128)),
                 ('sealed', models.TextField()),
-                ('set_at', models.DateTimeField(auto_now=True)),
+                ('set_at', models.DateTimeField(default=django.utils.timezone.now)),
                 ('owner', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='secrets', to=settings.AUTH_USER_MODEL)),
             ],
             options={

@@ -63,7 +63,7 @@ class Attempt(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     released_at = models.DateTimeField(null=True)
     stopping_at = models.DateTimeField(null=True)
-    ended_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True, db_index=True)
 
     class Meta:
         ordering = ["job_id", "number"]

@@ -16,6 +16,7 @@ from jobs.states import LIVE_JOB_STATES, Goal, JobState
 
 # However short its `keep_for`, whoever waits for a job gets to see how it ended.
 SHORTEST_KEEP_SECONDS = 10.0
+_UNQUOTING_STATES = (JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED)
 
 
 def new_key() -> str:
@@ -24,10 +25,15 @@ def new_key() -> str:
 
 class JobQuerySet(models.QuerySet["Job"]):
     def visible_to(self, user: Any) -> "JobQuerySet":
+        """Those whose logs, code, spec and history the user may read."""
         if user.is_superuser:
             return self
         # Given an OR, SQLite would fetch and sort all of a member's jobs to list the latest few.
         return self.exclude(~Q(owner=user), ~Q(queue__in=user.queues.all()))
+
+    def listed_for(self, user: Any) -> "JobQuerySet":
+        """Those that the user may know of."""
+        return self if user.sees_every_job else self.visible_to(user)
 
     def kept(self) -> "JobQuerySet":
         """Those whose `keep_for` has not run out."""
@@ -51,6 +57,7 @@ class Job(models.Model):
     spec_json = models.TextField(help_text="Text, because jsonb would reorder `env`, whose order matters.")
     source = models.TextField(blank=True, help_text="The file that it was submitted as.")
     warnings = models.JSONField(default=list, blank=True, help_text="What in that file has no effect.")
+    code = models.CharField(max_length=64, blank=True, db_index=True, help_text="The digest of its upload.")
     priority = models.IntegerField(default=0)
     checkpoints = models.BooleanField(default=False)
     resizes_in_place = models.BooleanField(default=False)
@@ -86,6 +93,7 @@ class Job(models.Model):
     due_at = models.DateTimeField(null=True, db_index=True, help_text="The end of its `deadline`.")
     expires_at = models.DateTimeField(null=True, db_index=True, help_text="The end of its `keep_for`.")
     expired = models.BooleanField(default=False, help_text="It is kept only for usage and the audit log.")
+    logs_deleted = models.BooleanField(default=False)
     webhook_due_at = models.DateTimeField(null=True, db_index=True)
     webhook_tries = models.PositiveSmallIntegerField(default=0)
 
@@ -174,6 +182,14 @@ class Job(models.Model):
         expires_at = None if keep is None else now + timedelta(seconds=max(keep, SHORTEST_KEEP_SECONDS))
         webhook_due_at = now if self.spec.webhook else None
         return {"ended_at": now, "due_at": None, "expires_at": expires_at, "webhook_due_at": webhook_due_at}
+
+    @property
+    def public_reason(self) -> str:
+        """Empty where it might quote the job's output."""
+        return self.reason if not self.attempt_count or self.state in _UNQUOTING_STATES else ""
+
+    def is_visible_to(self, user: Any) -> bool:
+        return bool(user.is_superuser or user.pk == self.owner_id or self.queue_id in user.queue_ids)
 
     def may_be_changed_by(self, user: Any) -> bool:
         return bool(user.is_superuser or user.pk == self.owner_id)

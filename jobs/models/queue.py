@@ -34,8 +34,7 @@ class Queue(models.Model):
         settings.AUTH_USER_MODEL,
         related_name="queues",
         blank=True,
-        help_text="Members may submit here and see each other's jobs; admins always may. "
-        "A job runs as its agent's Unix account, so add only people you would trust with that.",
+        help_text="Members may submit here and read each other's logs and specs; admins always may.",
     )
 
     quota = models.PositiveIntegerField(

@@ -1,5 +1,6 @@
 from django.conf import settings
 from django.db import models
+from django.utils import timezone
 
 
 class Secret(models.Model):
@@ -8,7 +9,7 @@ class Secret(models.Model):
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="secrets")
     name = models.CharField(max_length=128)
     sealed = models.TextField()
-    set_at = models.DateTimeField(auto_now=True)
+    set_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
         ordering = ["name"]

@@ -267,6 +267,12 @@ class JobSpec(Section):
     def in_container(self, role: str) -> bool:
         return self.roles[role].image is not None and not self.on_host
 
+    def outline(self) -> dict[str, Any]:
+        """What it asks of the cluster, with nothing of what it runs."""
+        fields: dict[str, Any] = dict.fromkeys(("name", "framework", "queue", "checkpoints", "array"), True)
+        fields["roles"] = {"__all__": {"replicas", "resources"}}
+        return self.model_dump(mode="json", include=fields, exclude_none=True)
+
     def as_json(self, *, brief: bool = False) -> dict[str, Any]:
         """The canonical form, which reads back as the same spec. `brief` leaves out the defaults."""
         return self.model_dump(mode="json", exclude_none=True, exclude_defaults=brief)

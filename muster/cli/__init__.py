@@ -11,6 +11,8 @@ HANDED_OVER = {
     "render": "Show what each replica of a job file would be started with.",
     "convert": "Print the Muster spec of a Kubeflow manifest.",
     "simulate": "Replay a trace of jobs through the scheduler.",
+    "backup": "Write the database, uploads and logs into one file.",
+    "restore": "Restore a backup, into SQLite or PostgreSQL.",
     "manage": "Run a Django management command, such as `setup` or `changepassword`.",
 }
 

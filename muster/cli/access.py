@@ -21,11 +21,12 @@ def create(
     name: Annotated[str, Argument(metavar="NAME")],
     agent: Annotated[bool, Option("--agent", help="For agents, on any number of hosts.")] = False,
     user: Annotated[str | None, Option(help="For this user instead of yourself.")] = None,
+    expires: Annotated[str | None, Option(metavar="TIME", help="Such as 30d. Default: never.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a token and print it. It is shown only this once."""
     client = Client()
-    created = client.create_token(name, agent=agent, user=user)
+    created = client.create_token(name, agent=agent, user=user, expires_in=expires)
     if as_json:
         print_json(created)
         return
@@ -41,8 +42,11 @@ def list_tokens(as_json: AsJson = False) -> None:
     if as_json:
         print_json(tokens)
     else:
-        rows = [(t["id"], t["name"], t["kind"], t["user"], t["created_at"][:10]) for t in tokens]
-        print_table(("ID", "NAME", "KIND", "USER", "CREATED"), rows)
+        rows = [
+            (t["id"], t["name"], t["kind"], t["user"], t["created_at"][:10], (t["expires_at"] or "")[:10])
+            for t in tokens
+        ]
+        print_table(("ID", "NAME", "KIND", "USER", "CREATED", "EXPIRES"), rows)
 
 
 @token.command()

@@ -17,6 +17,7 @@ from muster import units
 from muster.cli.output import note
 from muster.errors import RefusedError
 from muster.home import home
+from muster.logformat import formatter
 from muster.transport import is_loopback, server_url
 
 agent = typer.Typer()
@@ -60,7 +61,8 @@ def join(
     from muster.agent.network import named_network, network_towards
     from muster_runtime.platforms import PLATFORMS
 
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    (handler := logging.StreamHandler()).setFormatter(formatter())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("muster").setLevel(logging.INFO)
     if platform and platform not in PLATFORMS:
         raise RefusedError(f"--platform must be one of {', '.join(PLATFORMS)}.")

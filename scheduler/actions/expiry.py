@@ -37,7 +37,8 @@ def expire(job_id: int, *, actor: Actor) -> None:
         if job.expired:
             return
         job.expired, job.expires_at, job.source = True, None, ""
-        job.save(update_fields=["expired", "expires_at", "source"])
+        job.logs_deleted = True
+        job.save(update_fields=["expired", "logs_deleted", "expires_at", "source"])
         Replica.objects.filter(attempt__job=job).update(last_lines="")
         record("job.expired", "Its `keep_for` ran out, so its logs were deleted.", actor=actor, job=job)
         transaction.on_commit(partial(delete_logs, job.pk))

@@ -15,7 +15,7 @@ from jobs.models import Dependency, Job, Queue, Role
 from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, Goal, JobState
-from jobs.uploads import upload_path
+from jobs.uploads import renew_upload
 from muster.protocol import CONTAINER
 from muster.units import format_duration, parse_memory, parse_milli
 from scheduler.actions import arrays
@@ -92,6 +92,7 @@ def admissible(
         owner=actor.user,
         queue=queue,
         spec_json=spec.model_dump_json(exclude_none=True),
+        code=spec.code or "",
         priority=spec.priority,
         checkpoints=spec.checkpoints,
         resizes_in_place=FRAMEWORKS[spec.framework].resizes_in_place(spec),
@@ -108,7 +109,7 @@ def admissible(
     arrays.check_size(job)
     _check_secrets(spec, actor)
     roles = [role_for(job, spec, name) for name in spec.active_roles]
-    if spec.code and not upload_path(spec.code).exists():
+    if spec.code and not renew_upload(spec.code):
         raise SpecError({"code": "no upload has this digest; upload the code first"})
     for name in spec.active_roles:
         preparation(spec, name, folder="trial")

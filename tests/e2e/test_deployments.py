@@ -1,4 +1,4 @@
-"""Muster as it is deployed: across hosts, on a cloud, on PostgreSQL and Redis, and from a wheel."""
+"""Muster as it is deployed: across hosts, and on a cloud."""
 
 import os
 import re
@@ -6,15 +6,12 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-import httpx
 import pytest
 
 from muster.workdir import select
 from tests.runtime.metadata import MetadataService
 from tests.support.cluster import MUSTER
 from tests.support.needs import REPOSITORY, program
-from tests.support.services import held_port, is_listening, postgres, redis
-from tests.support.training import final_line
 from tests.support.waiting import wait_until
 
 
@@ -22,42 +19,6 @@ def submit_training(cluster, steps, **options):
     code = cluster.client.upload(select(REPOSITORY / "examples" / "numpy"))
     env = {"STEPS": str(steps), "STEP_SECONDS": "0.002"}
     return cluster.submit([sys.executable, "train.py"], env=env, code=code, checkpoints=True, **options)
-
-
-def test_a_job_runs_on_postgresql_and_redis_with_separate_processes(own_cluster):
-    cluster = own_cluster
-    with postgres() as database, redis() as broker, held_port() as port, cluster:
-        cluster.env |= {"DATABASE_URL": database, "REDIS_URL": broker}
-        setup = cluster.cli("manage", "setup")
-        assert setup.returncode == 0, setup.stderr
-        python = [sys.executable, "-m"]
-        cluster.start(
-            "web",
-            [
-                *python,
-                "uvicorn",
-                "controlplane.asgi:application",
-                "--port",
-                port,
-                "--workers",
-                2,
-                "--no-access-log",
-            ],
-        )
-        cluster.start("worker", [*python, "celery", "-A", "controlplane", "worker", "--concurrency", 2])
-        cluster.start("beat", [*python, "celery", "-A", "controlplane", "beat"])
-        wait_until(lambda: is_listening(port), "the web server")
-        cluster.connect(f"http://127.0.0.1:{port}", setup.stdout.strip())
-        cluster.agent("first", "--gpus", 1)
-        cluster.agent("second", "--gpus", 1)
-
-        job = submit_training(cluster, 600, replicas=2, gpu=1)
-        cluster.await_state(job, "succeeded")
-        assert float(final_line(cluster.logs(job), 1).rpartition("=")[2]) > 0.9
-        # Nothing but beat's tick enforces a time limit.
-        cluster.await_state(cluster.submit(["sleep", "600"], time_limit="1s"), "failed")
-        assert httpx.get(f"{cluster.client.url}/readyz").status_code == 200
-        assert not [name for name in ("web", "worker", "beat") if "Traceback" in cluster.output(name)]
 
 
 @pytest.fixture

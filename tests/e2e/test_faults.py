@@ -63,6 +63,15 @@ def test_a_host_that_boots_before_the_server_waits_for_it(own_cluster):
     cluster.await_state(cluster.submit(["true"]), "succeeded")
 
 
+def test_revoking_the_local_nodes_token_leaves_the_server_up(own_cluster):
+    cluster = own_cluster.up()
+    cluster.client.revoke_token(
+        next(token["id"] for token in cluster.client.tokens() if token["kind"] == "agent")
+    )
+    wait_until(lambda: "token was revoked" in cluster.output("up"), "the local agent to notice")
+    assert cluster.client.whoami()["admin"]
+
+
 def test_ctrl_c_has_jobs_that_can_save_do_so_and_leaves_the_rest(own_cluster):
     cluster = own_cluster.up("--nodes", 2)
     saver, other = submit_training(cluster, replicas=2), cluster.submit(["sleep", "600"])

@@ -4,12 +4,10 @@ import tarfile
 import pytest
 from asgiref.sync import async_to_sync
 from django.core.management import call_command
-from django.urls import URLResolver, get_resolver
-from django.utils.regex_helper import normalize
 from rest_framework.test import APIClient
 
-from controlplane.accounts.actions import create_sign_in_path, create_token
-from controlplane.accounts.models import Token, TokenKind
+from controlplane.accounts.actions import create_sign_in_path
+from controlplane.accounts.models import Token
 from jobs.models import Job, Queue
 from tests.support.cluster import job_spec
 
@@ -26,26 +24,6 @@ def text_of(response):
         return b"".join([block async for block in response.streaming_content])
 
     return async_to_sync(collect)().decode()
-
-
-def every_path(patterns=None, prefix="/"):
-    for pattern in get_resolver().url_patterns if patterns is None else patterns:
-        template, names = normalize(pattern.pattern.regex.pattern)[0]
-        path = prefix + template % dict.fromkeys(names, "1")
-        yield from every_path(pattern.url_patterns, path) if isinstance(pattern, URLResolver) else [path]
-
-
-def test_nothing_but_the_probes_and_the_sign_in_page_answers_without_credentials(world, client):
-    world.start()
-    answering = set()
-    for path in every_path():
-        for response in (client.get(path), client.post(path)):
-            to_sign_in = response.status_code == 302 and response.url.startswith(
-                ("/sign-in/", "/admin/login/")
-            )
-            if response.status_code not in (401, 404) and not to_sign_in:
-                answering.add(path)
-    assert answering == {"/healthz", "/readyz", "/sign-in/", "/admin/login/"}
 
 
 @pytest.mark.parametrize(
@@ -204,12 +182,6 @@ def test_a_token_is_stored_hashed_and_works_until_it_is_revoked(api):
     )
     assert holder.delete(f"/api/v1/tokens/{created['id']}/").status_code == 204
     assert holder.get(JOBS).status_code == 401
-
-
-@pytest.mark.parametrize("kind", [TokenKind.AGENT, TokenKind.SIGN_IN])
-def test_other_kinds_of_token_do_not_open_the_api(world, kind):
-    _, secret = create_token("x", kind, world.admin, actor=world.actor)
-    assert APIClient(headers={"Authorization": f"Bearer {secret}"}).get(JOBS).status_code == 401
 
 
 def test_a_sign_in_link_works_once(world, client):

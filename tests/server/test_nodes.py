@@ -157,10 +157,12 @@ def test_a_gpu_in_use_under_a_nodes_old_name_is_not_handed_out_under_its_new_one
 def test_readings_say_since_when_a_gpu_has_been_idle(world):
     agent = world.add_nodes("a").agents["a"]
     note_readings(
-        agent.row, [Reading(uuid="GPU-a-0", utilisation=0), Reading(uuid="GPU-a-1", utilisation=97)]
+        agent.row,
+        [Reading(uuid="GPU-a-0", utilisation=0), Reading(uuid="GPU-a-1", utilisation=97)],
+        actor=world.actor,
     )
     idle, busy = agent.node.devices.all()
-    note_readings(agent.row, [Reading(uuid="GPU-a-0", utilisation=1)])
+    note_readings(agent.row, [Reading(uuid="GPU-a-0", utilisation=1)], actor=world.actor)
     assert (agent.node.devices.first().idle_since, busy.idle_since, busy.utilisation) == (
         idle.idle_since,
         None,

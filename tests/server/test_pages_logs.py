@@ -4,6 +4,7 @@ import pytest
 
 from controlplane.dashboard import logview
 from jobs.logs import Log
+from jobs.masking import Mask
 from tests.support.pages import signed_in, text_of
 
 
@@ -18,7 +19,7 @@ def log(replica):
 
 
 def append(log, text):
-    log.write(log.size(), text if isinstance(text, bytes) else text.encode())
+    log.write(log.size(), text if isinstance(text, bytes) else text.encode(), Mask(()))
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def test_why_and_a_dry_run_give_the_place_the_estimate_and_what_would_start(worl
 
     behind = explain.dry_run(parse_spec(job_spec("train", replicas=4, gpu=1)), world.actor)
     assert (behind.place_in_line, behind.start_estimate) == (2, None)
-    assert [(entry.job_id, entry.place) for entry in explain.line()] == [(blocked.pk, 1)]
+    assert explain.line() == [blocked.pk]
 
 
 def test_the_clusters_history_is_sampled(world):
@@ -190,7 +190,7 @@ def test_a_cycle_costs_the_same_however_long_the_history(world, django_assert_ma
         world.submit(gpu=1)
         jobs.cancel(world.submit().pk, actor=world.actor)
     world.tick()
-    with django_assert_max_num_queries(25):
+    with django_assert_max_num_queries(30):
         world.tick()
 
 

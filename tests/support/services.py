@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -23,14 +24,34 @@ def held_port():
         yield hold.getsockname()[1]
 
 
-@contextmanager
-def _running(command, **options):
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, **options) as process:
-        try:
-            yield process
-        finally:
-            process.send_signal(2)
-            process.wait(60)
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Service:
+    def __init__(self, url, command, is_ready, **options):
+        self.url, self._command, self._is_ready, self._options = (
+            url,
+            list(map(str, command)),
+            is_ready,
+            options,
+        )
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL, **self._options)
+        wait_until(self._is_ready, self.url)
+
+    def stop(self, number=signal.SIGINT):
+        self._process.send_signal(number)
+        self._process.wait(60)
 
 
 def _postgres_programs():
@@ -38,16 +59,13 @@ def _postgres_programs():
         *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True),
         shutil.which("initdb"),
     ]
-    return (
-        Path(candidates[0]).resolve().parent
-        if candidates[0]
-        else pytest.skip("needs PostgreSQL's server programs")
-    )
+    if not candidates[0]:
+        pytest.skip("needs PostgreSQL's server programs")
+    return Path(candidates[0]).resolve().parent
 
 
 @contextmanager
-def postgres():
-    """Yields a DATABASE_URL."""
+def postgres(*, durable=False):
     programs = _postgres_programs()
     with tempfile.TemporaryDirectory() as folder, held_port() as port:
         options = {"cwd": folder}
@@ -56,24 +74,21 @@ def postgres():
             shutil.chown(folder, "nobody")
         initdb = [programs / "initdb", "-D", "data", "-U", "muster", "-A", "trust", "-E", "UTF8", "--no-sync"]
         subprocess.run(initdb, check=True, capture_output=True, env={"LC_ALL": "C"}, **options)
-        server = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
-        with _running(server, stderr=subprocess.DEVNULL, **options):
-            ready = [programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
-            wait_until(lambda: subprocess.call(ready) == 0, "PostgreSQL")
-            yield f"postgres://muster@127.0.0.1:{port}/postgres"
+        server = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", port, "-k", ""]
+        ready = [programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
+        with Service(
+            f"postgres://muster@127.0.0.1:{port}/postgres",
+            server if durable else [*server, "-F"],
+            lambda: subprocess.call(ready) == 0,
+            stderr=subprocess.DEVNULL,
+            **options,
+        ) as service:
+            yield service
 
 
 @contextmanager
 def redis():
-    """Yields a REDIS_URL."""
-    with (
-        held_port() as port,
-        _running([program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]),
-    ):
-        wait_until(lambda: is_listening(port), "Redis")
-        yield f"redis://127.0.0.1:{port}/0"
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    with held_port() as port:
+        command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
+        with Service(f"redis://127.0.0.1:{port}/0", command, lambda: is_listening(port)) as service:
+            yield service

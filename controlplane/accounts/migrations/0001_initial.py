@@ -1,5 +1,6 @@
 import django.contrib.auth.models
 import django.contrib.auth.validators
+import django.core.validators
 import django.db.models.deletion
 import django.utils.timezone
 from django.conf import settings
@@ -29,14 +30,12 @@ class Migration(migrations.Migration):
                 ('is_staff', models.BooleanField(default=False, help_text='Designates whether the user can log into this admin site.', verbose_name='staff status')),
                 ('is_active', models.BooleanField(default=True, help_text='Designates whether this user should be treated as active. Unselect this instead of deleting accounts.', verbose_name='active')),
                 ('date_joined', models.DateTimeField(default=django.utils.timezone.now, verbose_name='date joined')),
+                ('is_viewer', models.BooleanField(default=False, help_text="Sees every job's name and state, usage and the metrics, but no logs or specs.", verbose_name='viewer')),
+                ('unix_account', models.CharField(blank=True, help_text='Their jobs run as this on hosts whose agent is root. Empty: their user name.', max_length=64, validators=[django.core.validators.RegexValidator('\\A[\\w.@][\\w.@$-]*\\Z')])),
+                ('oidc_subject', models.TextField(blank=True, help_text='Who they are to the single sign-on provider.')),
                 ('groups', models.ManyToManyField(blank=True, help_text='The groups this user belongs to. A user will get all permissions granted to each of their groups.', related_name='user_set', related_query_name='user', to='auth.group', verbose_name='groups')),
                 ('user_permissions', models.ManyToManyField(blank=True, help_text='Specific permissions for this user.', related_name='user_set', related_query_name='user', to='auth.permission', verbose_name='user permissions')),
             ],
-            options={
-                'verbose_name': 'user',
-                'verbose_name_plural': 'users',
-                'abstract': False,
-            },
             managers=[
                 ('objects', django.contrib.auth.models.UserManager()),
             ],
@@ -56,5 +55,9 @@ class Migration(migrations.Migration):
             options={
                 'ordering': ['id'],
             },
+        ),
+        migrations.AddConstraint(
+            model_name='user',
+            constraint=models.UniqueConstraint(condition=models.Q(('oidc_subject', ''), _negated=True), fields=('oidc_subject',), name='subject_linked_once'),
         ),
     ]

@@ -17,7 +17,7 @@ from django.views.decorators.http import require_safe
 
 from controlplane.dashboard import logview
 from controlplane.dashboard.goodput import Breakdown
-from controlplane.dashboard.pages import Request, page_of, understood, visible_job
+from controlplane.dashboard.pages import Request, listed_job, page_of, understood, visible_job
 from controlplane.dashboard.timeline import timeline
 from controlplane.dashboard.views.job_list import first_members
 from controlplane.dashboard.views.preemptions import preemption_rows
@@ -54,12 +54,15 @@ class Choice(forms.Form):
 
 @require_safe
 def overview(request: Request, job_id: int) -> HttpResponse:
-    job = visible_job(request, job_id)
+    if not (job := listed_job(request, job_id)).is_visible_to(request.user):
+        return render(request, "dashboard/job/outline.html", {"job": job})
     context = job_context(request, job)
     if job.is_array:
         counts = dict(job.members.order_by().values_list("state").annotate(Count("pk")))
         context["counts"] = [(state, counts[state]) for state in JobState.values if state in counts]
-        return render(request, "dashboard/job/array.html", context | {"members": first_members(job)})
+        return render(
+            request, "dashboard/job/array.html", context | {"members": first_members(job, request.user)}
+        )
     attempts, attempt = context["attempts"], context["attempt"]
     usage = ledger.overall(ledger.totals(Job.objects.filter(pk=job.pk), "job").values())
     preemptions = Preemption.objects.filter(attempt__in=attempts).values_list("pk", flat=True)
@@ -78,7 +81,7 @@ def overview(request: Request, job_id: int) -> HttpResponse:
 @require_safe
 def forecast(request: Request, job_id: int, template: str) -> HttpResponse:
     """Fetched apart from the pages that show it, because it runs the scheduling policy many times."""
-    job = visible_job(request, job_id)
+    job = listed_job(request, job_id)
     key = f"forecast:{job.key}:{job.attempt_count}:{job.priority}"
     if (answer := cache.get(key)) is None:
         began = time.thread_time()

@@ -13,6 +13,7 @@ from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST, require_safe
 
+from controlplane.accounts.models import User
 from controlplane.dashboard.pages import Request, checked, page_of, refusals_shown, understood
 from jobs.audit import Actor
 from jobs.models import Job, Queue
@@ -56,7 +57,7 @@ class Selection(forms.Form):
 
 @require_safe
 def job_list(request: Request) -> HttpResponse:
-    visible = Job.objects.visible_to(request.user).kept()
+    visible = Job.objects.listed_for(request.user).kept()
     # An array is one row, unless its members are asked for: all of them, or one by its id or name.
     if not (request.GET.get("array") or re.search(r"^#?\d+$|\[", request.GET.get("q", "").strip())):
         visible = visible.filter(array=None)
@@ -67,7 +68,7 @@ def job_list(request: Request) -> HttpResponse:
     ids = chosen.qs.order_by(*chosen.qs.query.order_by, "-id").values_list("pk", flat=True)
     total, state = sum(counts.values()), chosen.form.cleaned_data.get("state")
     page = page_of(request, ids, count=counts.get(state, 0) if state else total)
-    jobs, wanted = job_rows(page), understood(Opened(request.GET)).get("open")
+    jobs, wanted = job_rows(page, request.user), understood(Opened(request.GET)).get("open")
     opened = next((job for job in jobs if job.pk == wanted and job.is_array), None)
     context = {
         "form": chosen.form,
@@ -76,7 +77,7 @@ def job_list(request: Request) -> HttpResponse:
         "page": page,
         "jobs": jobs,
         "opened": opened,
-        "members": first_members(opened) if opened else [],
+        "members": first_members(opened, request.user) if opened else [],
     }
     return render(request, "dashboard/jobs.html", context)
 
@@ -97,14 +98,14 @@ def cancel_selected(request: Request) -> HttpResponse:
     return redirect(f"{reverse('jobs')}?{request.GET.urlencode()}".rstrip("?"))
 
 
-def first_members(array: Job) -> list[Any]:
+def first_members(array: Job, user: User) -> list[Any]:
     """Those that most need a look: the failed, then the running."""
     urgency = Case(When(state=JobState.FAILED, then=0), When(state__in=ACTIVE_JOB_STATES, then=1), default=2)
     chosen = array.members.order_by(urgency, "pk").values_list("pk", flat=True)[:MEMBERS_SHOWN]
-    return job_rows(sorted(chosen))
+    return job_rows(sorted(chosen), user)
 
 
-def job_rows(ids: Iterable[int]) -> list[Any]:
+def job_rows(ids: Iterable[int], user: User) -> list[Any]:
     """The jobs in the order given, each with the GPUs that it holds now as `gpu_milli`."""
     order = list(ids)
     held = Placement.objects.filter(held=True, replica__attempt__job=OuterRef("pk"))
@@ -115,4 +116,7 @@ def job_rows(ids: Iterable[int]) -> list[Any]:
         .annotate(gpu_milli=Subquery(gpu_milli))
     )
     found = jobs.in_bulk(order)
+    for job in found.values():
+        if user.is_viewer and not job.is_visible_to(user):
+            job.reason = job.public_reason
     return [found[pk] for pk in order if pk in found]

@@ -43,7 +43,7 @@ def node(request: Request, name: str) -> HttpResponse:
     recent = list(placements.values_list("replica", flat=True)[:RECENT_REPLICAS])
     replicas = Replica.objects.filter(pk__in=recent).select_related("attempt").defer("attempt__cluster_spec")
     ordered = sorted(replicas, key=lambda replica: recent.index(replica.pk))
-    jobs = Job.objects.visible_to(request.user).filter(pk__in={replica.attempt.job_id for replica in ordered})
+    jobs = Job.objects.listed_for(request.user).filter(pk__in={replica.attempt.job_id for replica in ordered})
     names = dict(jobs.values_list("pk", "name"))
     events = Event.objects.filter(node=name, job=None).order_by("-id")
     if not request.user.is_superuser:

@@ -35,7 +35,7 @@ RECENT_JOBS, RECENT_PREEMPTIONS = 10, 4
 
 @require_safe
 def overview(request: Request) -> HttpResponse:
-    jobs, period, now = Job.objects.visible_to(request.user), _period(request), sampling.measure()
+    jobs, period, now = Job.objects.listed_for(request.user), _period(request), sampling.measure()
     preemptions = visible_preemptions(request.user).values_list("pk", flat=True)[:RECENT_PREEMPTIONS]
     context = {
         "periods": list(PERIODS),
@@ -47,7 +47,8 @@ def overview(request: Request) -> HttpResponse:
         "open_nodes": Node.objects.open().count(),
         "running": Job.objects.runnable().filter(state=JobState.RUNNING).count(),
         "jobs": job_rows(
-            jobs.kept().filter(array=None).order_by("-id").values_list("pk", flat=True)[:RECENT_JOBS]
+            jobs.kept().filter(array=None).order_by("-id").values_list("pk", flat=True)[:RECENT_JOBS],
+            request.user,
         ),
         "preemptions": preemption_rows(preemptions, request.user),
     }
@@ -58,7 +59,7 @@ def overview(request: Request) -> HttpResponse:
 def goodput(request: Request) -> HttpResponse:
     """Fetched apart from the overview, and less often: it reads every running replica's report."""
     since = timezone.now() - PERIODS[_period(request)]
-    totals = ledger.totals(Job.objects.visible_to(request.user), "queue", since)
+    totals = ledger.totals(Job.objects.listed_for(request.user), "queue", since)
     usage = Breakdown.of("all", ledger.overall(totals.values()))
     return render(request, "dashboard/overview_goodput.html", {"usage": usage})
 

@@ -17,7 +17,7 @@ from scheduler.occupancy import queue_usage
 @require_safe
 def line(request: Request) -> HttpResponse:
     """Places count everyone's jobs, but only the reader's own queues are listed."""
-    queued = Job.objects.visible_to(request.user).filter(state=JobState.QUEUED)
+    queued = Job.objects.listed_for(request.user).filter(state=JobState.QUEUED)
     queued = queued.exclude(gated=True, array__isnull=False)  # their array stands for them
     visible = set(queued.values_list("pk", flat=True))
     places: dict[int, int | None] = {
@@ -26,7 +26,7 @@ def line(request: Request) -> HttpResponse:
     # Those that are backing off, wait for other jobs or have only just arrived have no place yet.
     places |= dict.fromkeys(sorted(visible - places.keys()))
     page = page_of(request, list(places))
-    context = {"page": page, "rows": [(places[job.pk], job) for job in job_rows(page)]}
+    context = {"page": page, "rows": [(places[job.pk], job) for job in job_rows(page, request.user)]}
     return render(request, "dashboard/line.html", context)
 
 

@@ -10,10 +10,12 @@ from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_http_methods, require_POST
+from rest_framework.exceptions import Throttled
 
 from controlplane.dashboard.pages import Request, understood, visible_job
 from controlplane.dashboard.problems import located
 from controlplane.dashboard.views.job import as_yaml
+from controlplane.rates import spend_submissions
 from jobs.audit import Actor
 from jobs.manifests import Submission, read_jobs
 from jobs.spec.errors import SpecError
@@ -46,7 +48,11 @@ def editor(request: Request) -> HttpResponse:
     # A double click submits once. Coming back and changing anything makes another job.
     key = hashlib.sha256(f"{request.POST.get('nonce') or context['nonce']} {draft}".encode()).hexdigest()
     try:
-        jobs = submit_all(_read(**draft), actor=Actor.of(request.user), idempotency_key=key)
+        spend_submissions(request.user.pk, submissions := _read(**draft))
+        jobs = submit_all(submissions, actor=Actor.of(request.user), idempotency_key=key)
+    except Throttled as error:
+        messages.error(request, str(error))
+        return render(request, "dashboard/submit.html", context | draft, status=error.status_code)
     except SpecError as error:
         refusal = {"problems": located(error, draft["source"])}
         return render(request, "dashboard/submit.html", context | draft | refusal)

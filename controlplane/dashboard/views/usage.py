@@ -52,7 +52,7 @@ def _totals(request: Request) -> tuple[str, str, dict[str, dict[str, Any]]]:
     by = asked if (asked := request.GET.get("by", "")) in GROUPINGS else "user"
     period = asked if (asked := request.GET.get("period", "")) in PERIODS else "7d"
     since = timezone.now() - length if (length := PERIODS[period]) else None
-    return by, period, ledger.totals(Job.objects.visible_to(request.user), by, since)
+    return by, period, ledger.totals(Job.objects.listed_for(request.user), by, since)
 
 
 def _largest_first(totals: dict[str, dict[str, Any]]) -> list[Breakdown]:

@@ -1,0 +1,43 @@
+"""Django's SQLite backend, kept off network mounts."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+from django.db.backends.sqlite3 import base
+
+from muster.errors import RefusedError
+
+# WAL needs shared memory and sound locks, which none of these gives.
+NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "afs", "ceph", "glusterfs", "lustre", "gpfs", "beegfs", "wekafs", "panfs", "9p"),
+    *(
+        "fuse.sshfs",
+        "fuse.glusterfs",
+        "fuse.ceph",
+        "fuse.juicefs",
+        "fuse.s3fs",
+        "fuse.gcsfuse",
+        "fuse.rclone",
+    ),
+)
+
+
+class DatabaseWrapper(base.DatabaseWrapper):
+    def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
+        refuse_network_mount(Path(conn_params["database"]))
+        return super().get_new_connection(conn_params)
+
+
+@cache
+def refuse_network_mount(path: Path) -> None:
+    real = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    # Of two on one folder, as under autofs, the later hides the earlier.
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    if mount and mount.fstype.startswith(NETWORK_FILE_SYSTEMS):
+        raise RefusedError(
+            f"{path.parent} is on a network mount ({mount.fstype}), where SQLite can be corrupted. "
+            "Set MUSTER_HOME to a folder on a local disk, or DATABASE_URL to PostgreSQL."
+        )
