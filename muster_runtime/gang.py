@@ -126,10 +126,14 @@ class Gang:
         agreed = self._member.must_save_after(step)
         return agreed or (self._every_steps is not None and step % self._every_steps == 0)
 
+    def must_halt(self) -> bool:
+        assert self._member
+        return self._member.must_halt() and self._progress.is_saved
+
     def save(self, *, last: bool = False) -> bool:
         assert self._member
         progress, step = self._progress, self._progress.step
-        if step in (progress.saved_step, progress.resumed_step):
+        if progress.is_saved:
             return True
         where = {"point": "begin", "step": step}
         begun = self._member.meet(where, last=last, step_seconds=progress.slowest_recent_step)
@@ -184,6 +188,9 @@ class Bystander:
         self._noticed = True
 
     def must_save_after(self, step: int) -> bool:
+        return self._noticed
+
+    def must_halt(self) -> bool:
         return self._noticed
 
     def save(self, *, last: bool = False) -> bool:

@@ -74,7 +74,7 @@ class WorkerPreemptionHandler:
         plan = Plan(
             save,
             restore,
-            _checkpoint_root(checkpoint_dir),
+            checkpoint_root(checkpoint_dir),
             checkpoint_every,
             total_steps,
             keep,
@@ -116,17 +116,32 @@ class WorkerPreemptionHandler:
         """How many steps are complete, in this attempt and all before it."""
         return self._progress.step
 
+    @property
+    def noticed(self) -> bool:
+        """Whether any rank has had a notice."""
+        return self._progress.notice is not None
+
     def run(self, train_step: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
         """Calls `train_step` as one step, then saves if that is due, and exits if it is time to."""
-        progress = self._progress
-        if progress.error or progress.finished or self._closed:
-            self._check_usable()
-        progress.step_started()
+        self.begin_step()
         try:
             result = train_step(*args, **kwargs)
         except Exception as error:
             self._step_failed(error)
             raise
+        self.end_step()
+        return result
+
+    def begin_step(self) -> None:
+        """With `end_step`, takes the place of `run` where a step is not a call of yours."""
+        progress = self._progress
+        if progress.error or progress.finished or self._closed:
+            self._check_usable()
+        progress.step_started()
+
+    def end_step(self) -> None:
+        """Counts the step, then saves if that is due, and exits if it is time to."""
+        progress = self._progress
         progress.step_completed()
         if self._signals.pending:
             self._signals.deliver()
@@ -135,7 +150,19 @@ class WorkerPreemptionHandler:
             self.finish()
         elif must_save:
             self.checkpoint()
-        return result
+
+    def exit_if_noticed(self) -> None:
+        """Cuts long work between steps short: exits if it is time to, provided that this step is saved.
+
+        Every rank must call it equally often, such as after each batch of an evaluation.
+        """
+        if self._progress.finished:
+            return
+        self._check_usable()
+        if self._signals.pending:
+            self._signals.deliver()
+        if self._gang.must_halt():
+            self._exit_for_restart()
 
     def checkpoint(self) -> None:
         """Saves now, unless this step is saved already. Every rank must call it after the same step."""
@@ -264,7 +291,7 @@ def _check_numbers(every: object, total_steps: object, keep: object, startup_tim
         raise ValueError(f"startup_timeout must be a positive number of seconds, not {startup_timeout!r}")
 
 
-def _checkpoint_root(given: str | os.PathLike[str] | None) -> Path:
+def checkpoint_root(given: str | os.PathLike[str] | None) -> Path:
     root = os.fspath(given or os.environ.get("MUSTER_CHECKPOINT_DIR", ""))
     if not root:
         raise ValueError("pass checkpoint_dir: outside Muster there is no MUSTER_CHECKPOINT_DIR")

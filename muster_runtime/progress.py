@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator
 
+from muster_runtime.errors import MusterError
+
 logger = logging.getLogger(__name__)
 
 REPORT_VERSION = 1
@@ -48,6 +50,10 @@ class Progress:
     def slowest_recent_step(self) -> float:
         return max(self._laps, default=0.0)
 
+    @property
+    def is_saved(self) -> bool:
+        return self.step in (self.saved_step, self.resumed_step)
+
     def restored(self, step: int) -> None:
         self.step = self.resumed_step = step
         self._active_at = time.monotonic()
@@ -59,7 +65,8 @@ class Progress:
             self._lap_paused_seconds = 0.0
 
     def step_completed(self) -> None:
-        assert self._lap_started_at is not None
+        if self._lap_started_at is None:
+            raise MusterError("no step has begun: call begin_step() before end_step()")
         now = time.monotonic()
         lap = now - self._lap_started_at
         self._training_seconds += lap

@@ -2,10 +2,13 @@
 
 One rank hosts a `Coordinator`, and every rank talks to it through a `Member`.
 
-Choosing the step. The coordinator sends `freeze`. Each member's thread answers with the first step
-after which it can still stop, and its main thread may not leave that step until `target`, the
-highest answer, arrives. No rank has passed the target, so all reach it; and since the main thread is
-never asked anything, it may be blocked in a collective throughout.
+Choosing the step. The coordinator sends `freeze`. Each member's thread answers with the last gate
+that its main thread has passed, and the next gate stays shut until `target`, the highest answer,
+arrives. All save after the step that follows the target. No rank has passed that, so all reach it;
+and since the main thread is never asked anything, it may be blocked in a collective throughout.
+
+There is a gate after each step, and there may be more between steps, as in an evaluation. If time is
+short and nothing is unsaved, the ranks halt at the first of those beyond the target instead.
 
 Doing things together. Ranks `meet` at named points, and are `released` when all have come: `joined`
 and `restored` at the start, then `begin`, `written` and `synced` for each save.

@@ -62,7 +62,7 @@ class Coordinator:
         self._save_started_at = 0.0
         # A round chooses one target. It lasts until the next commit, which makes late answers stale.
         self._round = 0
-        self._offers: dict[int, int] | None = None
+        self._offers: dict[int, list[int]] | None = None
 
     def received(self, peer: Peer, payload: bytes) -> None:
         message = decode(payload)
@@ -147,9 +147,10 @@ class Coordinator:
 
     def _on_offer(self, rank: int, message: Message) -> None:
         if self._offers is not None and message["round"] == self._round:
-            self._offers[rank] = message["step"]
+            self._offers[rank] = message["passed"]
             if len(self._offers) == self._world_size:
-                self._broadcast(encode("target", step=max(self._offers.values())))
+                urgent = not self._countdown.worth_training_on(time.monotonic())
+                self._broadcast(encode("target", passed=max(self._offers.values()), urgent=urgent))
 
     def _on_meet(self, rank: int, arrival: Message) -> None:
         other_rank, other = next(iter(self._arrivals.items()), (rank, arrival))

@@ -29,23 +29,35 @@ class Member:
         self._progress = progress
         self._changed = threading.Condition()
         self._over = False
-        self._passed = 0  # the last step that the main thread has been let out of
+        # The last gate that the main thread has passed: a step, and how many halts have followed it.
+        self._passed = (0, 0)
         self._frozen = False
         self._unheard_notices = 0
         self._target: int | None = None
+        self._halt: tuple[int, int] | None = None
         self._release: Message | None = None
         threading.Thread(target=self._listen, name="muster-member", daemon=True).start()
 
     def resume_from(self, step: int) -> None:
-        self._passed = step
+        self._passed = (step, 0)
 
     def must_save_after(self, step: int) -> bool:
         """The gate at the end of every step. It is shut only while a target is being chosen."""
         with self._changed:
-            while (self._frozen or self._unheard_notices) and not self._over:
-                self._changed.wait()
-            self._passed = step
+            self._await_open_gate()
+            self._passed = (step, 0)
             return step == self._target
+
+    def must_halt(self) -> bool:
+        """A gate between steps, where the ranks can exit together but cannot save."""
+        with self._changed:
+            self._await_open_gate()
+            self._passed = (self._passed[0], self._passed[1] + 1)
+            return self._passed == self._halt
+
+    def _await_open_gate(self) -> None:
+        while (self._frozen or self._unheard_notices) and not self._over:
+            self._changed.wait()
 
     def meet(self, where: Message, **details: object) -> Message | None:
         """Waits for every rank to come to `where`. Returns None if the agreement is over instead."""
@@ -111,9 +123,11 @@ class Member:
             self._unheard_notices -= 1
         elif kind == "freeze":
             self._frozen = True
-            self._send("offer", round=message["round"], step=self._passed + 1)
+            self._send("offer", round=message["round"], passed=self._passed)
         elif kind == "target":
-            self._frozen, self._target = False, message["step"]
+            step, halts = message["passed"]
+            self._frozen, self._target = False, step + 1
+            self._halt = (step, halts + 1) if message["urgent"] else None
         elif kind == "released":
             self._release = message
             if message.get("committed"):

@@ -8,7 +8,7 @@ from typing import Any, Dict
 
 from muster_runtime.framing import FrameError, frame, receive_frame
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 1 << 16
 VANISHED = "its process died or its machine cannot be reached"
 

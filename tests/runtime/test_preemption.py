@@ -46,6 +46,30 @@ def test_random_preemptions_always_save_at_one_step_and_lose_nothing(job, seed):
     assert last.await_event("done")["weight"] == expected_weight(step + 1)
 
 
+@pytest.mark.usefixtures("forking")
+def test_a_notice_to_one_rank_at_any_moment_of_an_evaluation_breaks_no_collective(job):
+    chance = random.Random(0)
+    for _ in range(25):
+        gang = job.start(3, evaluation_batches=chance.choice([1, 20, 10**9]))
+        gang[0].await_event("saved")
+        time.sleep(chance.uniform(0, 0.02))
+        chance.choice(gang).signal()
+        assert exit_codes(gang) == [42] * 3, [process.errors for process in gang]
+        assert [process.report()["step"] for process in gang] == [job.committed_steps()[-1]] * 3
+        job.clean_up()
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [{"save_first": False}, {"termination": {"time_till_termination": 3600}}],
+    ids=["unsaved", "time"],
+)
+def test_an_evaluation_is_not_cut_short_with_a_step_unsaved_or_with_time_in_hand(job, reason):
+    gang = job.start(2, steps=2, evaluation_batches=5, at={"evaluation 1.0": "notice"}, **reason)
+    assert exit_codes(gang) == [0 if "termination" in reason else 42] * 2
+    assert (gang[0].steps("evaluated")[0], saved_step(gang)) == (1, 2)
+
+
 def test_a_lone_process_saves_as_it_leaves_the_step_in_which_it_was_notified(job):
     gang = job.start(1, **NOTICE_AT_5)
     assert exit_codes(gang) == [42]

@@ -67,6 +67,17 @@ def train_step(step):
     state.update(step=step, weight=(state["weight"] * 31 + total) % MODULUS)
 
 
+def evaluate(step, batches):
+    if options.get("save_first", True):
+        handler.checkpoint()
+    for batch in range(batches):
+        act(f"evaluation {step}.{batch}")
+        if links:
+            all_reduce(0)
+        handler.exit_if_noticed()
+    say("evaluated", step=step)
+
+
 def save(directory):
     text = json.dumps(state)
     with (directory / f"shard-{rank}").open("w") as shard:
@@ -106,6 +117,8 @@ say("ready", step=handler.total_runs)
 for step in range(handler.total_runs + 1, options.get("steps", 10**9) + 1):
     handler.run(train_step, step)
     act(f"after {step}")
+    if batches := options.get("evaluation_batches"):
+        evaluate(step, batches)
 if options.get("finish"):
     handler.finish()
 act("epilogue")
