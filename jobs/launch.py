@@ -1,5 +1,6 @@
 """The command and environment that a replica is started with."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 
@@ -19,9 +20,12 @@ def launch(gang: Gang, member: Member) -> Launch:
     framework = FRAMEWORKS[gang.spec.framework]
     assigned = assigned_variables(gang, member)
     threads = {"OMP_NUM_THREADS": member.threads} if member.threads else {}
+    trackers = _tracker_variables(gang, member)
     env, command = _expand_role(
-        gang.spec, member.role, assigned, {**threads, **framework.defaults(gang, member)}
+        gang.spec, member.role, assigned, {**threads, **trackers, **framework.defaults(gang, member)}
     )
+    # Trackers refuse an empty id, so that is free to mean "leave it unset".
+    env = {name: value for name, value in env.items() if value or name not in trackers}
     return Launch(
         command=command,
         env=env,
@@ -89,6 +93,18 @@ def preparation(spec: JobSpec, role: str, folder: str, known: Mapping[str, str] 
         required_paths=spec.required_paths or [],
         environment=environment if spec.conda or spec.venv or spec.setup else None,
     )
+
+
+def _tracker_variables(gang: Gang, member: Member) -> dict[str, str]:
+    """Have experiment trackers continue one run across attempts. A job that starts afresh gets new runs."""
+    if not gang.spec.checkpoints or gang.spec.kubeflow:  # a manifest gets what its operator would set
+        return {}
+    # Job numbers recur in other installations; the checkpoint directory's name does not. Two writers
+    # would garble a run, so each replica has its own. Comet takes 32 to 50 characters, Neptune up to 36.
+    name = f"{gang.job} {member.checkpoint_dir} {member.role} {member.index}"
+    run_id = hashlib.sha256(name.encode()).hexdigest()[:32]
+    names = ("MUSTER_RUN_ID", "WANDB_RUN_ID", "COMET_EXPERIMENT_KEY", "NEPTUNE_CUSTOM_RUN_ID")
+    return dict.fromkeys(names, run_id) | {"WANDB_RESUME": "allow"}
 
 
 def _as_text(variables: Variables) -> dict[str, str]:

@@ -26,10 +26,11 @@ class PyTorch(Framework):
         return variables | ({"PYTHONUNBUFFERED": 1} if spec.kubeflow else _local_ranks(gang, member))
 
     def defaults(self, gang: Gang, member: Member) -> Variables:
-        if not _options(gang.spec).rendezvous:
-            return {}
-        # Its host name may mean nothing to its peers, and a shared store hangs a node that joins.
-        return {"PET_LOCAL_ADDR": gang.host(member), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+        variables = {} if gang.spec.kubeflow else _trainer_defaults(gang, member)
+        if _options(gang.spec).rendezvous:
+            # Its host name may mean nothing to its peers, and a shared store hangs a node that joins.
+            variables |= {"PET_LOCAL_ADDR": gang.host(member), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+        return variables
 
     def hides_restart_code(self, log_tail: str, restart_code: int) -> bool:
         root_cause = log_tail.rpartition("Root Cause (first observed failure)")
@@ -77,6 +78,12 @@ def _local_ranks(gang: Gang, member: Member) -> dict[str, object]:
         "GROUP_WORLD_SIZE": gang.size,
         "NODE_RANK": member.rank,
     }
+
+
+def _trainer_defaults(gang: Gang, member: Member) -> dict[str, object]:
+    """Without these, Lightning, and Hugging Face's Trainer on CPUs, would train alone in each replica."""
+    variables: dict[str, object] = {"PL_TRAINER_NUM_NODES": gang.size}
+    return variables if member.devices else variables | {"ACCELERATE_USE_CPU": "true"}
 
 
 def _elastic_ranks(gang: Gang, member: Member, rendezvous: Rendezvous) -> dict[str, object]:

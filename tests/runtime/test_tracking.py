@@ -1,0 +1,73 @@
+"""What keeps an experiment tracker on one run."""
+
+from dataclasses import replace
+
+import pytest
+
+from jobs.gang import Gang, Member
+from jobs.launch import launch
+from muster_runtime import remember
+from tests.support.manifests import read
+
+IDS = ("MUSTER_RUN_ID", "WANDB_RUN_ID", "COMET_EXPERIMENT_KEY", "NEPTUNE_CUSTOM_RUN_ID")
+FIRST = Member("worker", 0, 0, "node", (), "/store/jobs/7-5f3a9c1e/checkpoints", "/output")
+
+
+def variables(member=FIRST, attempt=1, size=2, env=None, checkpoints=True):
+    spec = read(
+        {"checkpoints": checkpoints, "roles": {"worker": {"command": "train", "env": env or {}}}}
+    ).spec
+    gang = Gang(7, attempt, spec, {"worker": ["host:1"] * size}, "host:2", f"token-{attempt}", 60)
+    return launch(gang, member).env
+
+
+def test_the_id_outlasts_a_move_and_a_resize():
+    first, later = variables(), variables(replace(FIRST, node="another"), attempt=2, size=3)
+    (run_id,) = {env[name] for env in (first, later) for name in IDS}
+    assert (run_id.isalnum(), len(run_id), later["WANDB_RESUME"]) == (True, 32, "allow")
+
+
+def test_no_other_replica_or_installation_shares_it():
+    members = (
+        FIRST,
+        replace(FIRST, index=1),
+        replace(FIRST, checkpoint_dir="/store/jobs/7-00c0ffee/checkpoints"),
+    )
+    assert len({variables(member)["WANDB_RUN_ID"] for member in members}) == 3
+
+
+def test_the_users_own_value_wins_and_an_empty_one_unsets():
+    env = variables(env={"WANDB_RUN_ID": "mine", "WANDB_RESUME": "", "OTHER": "", "RUN": "$(MUSTER_RUN_ID)"})
+    assert (env["WANDB_RUN_ID"], env["OTHER"], env["RUN"]) == ("mine", "", env["MUSTER_RUN_ID"])
+    assert "WANDB_RESUME" not in env
+
+
+def test_a_job_that_starts_afresh_is_given_no_id():
+    assert not {*IDS, "WANDB_RESUME"} & set(variables(checkpoints=False))
+
+
+@pytest.fixture
+def in_job(monkeypatch, tmp_path):
+    monkeypatch.setenv("MUSTER_CHECKPOINT_DIR", str(tmp_path))
+    monkeypatch.setenv("MUSTER_JOB", "7")
+
+
+@pytest.mark.usefixtures("in_job")
+def test_a_value_is_made_once_for_each_job_and_name(monkeypatch):
+    ids = iter("abc")
+    assert [remember(name, ids.__next__) for name in ("run", "../other", "run")] == ["a", "b", "a"]
+    monkeypatch.setenv("MUSTER_JOB", "8")
+    assert remember("run", ids.__next__) == "c"
+
+
+@pytest.mark.usefixtures("in_job")
+def test_of_two_ranks_that_ask_together_both_get_the_first_answer():
+    def overtaken():
+        remember("run", lambda: "quick")
+        return "slow"
+
+    assert remember("run", overtaken) == "quick"
+
+
+def test_outside_muster_nothing_is_remembered():
+    assert [remember("run", lambda value=value: value) for value in "ab"] == ["a", "b"]
