@@ -1,8 +1,10 @@
 """Starts Python scripts by forking a process that has the runtime imported already.
 
-Imports are most of a short rank's life, and one test needs hundreds of ranks.
+Imports are most of a short rank's life, and one test needs hundreds of ranks. A framework's take
+many seconds, and the server can do those too.
 """
 
+import atexit
 import json
 import os
 import runpy
@@ -14,10 +16,10 @@ import time
 
 
 class ForkServer:
-    def __init__(self, env):
+    def __init__(self, env, python=(sys.executable, "-S"), imports=""):
         self._link, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with far:
-            self._server = subprocess.Popen([sys.executable, "-S", __file__], env=env, stdin=far)
+            self._server = subprocess.Popen([*python, __file__, imports], env=env, stdin=far)
 
     def ask(self, request, descriptors=()):
         socket.send_fds(self._link, [json.dumps(request).encode()], descriptors)
@@ -91,11 +93,24 @@ def become(request, descriptors):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def become_and_exit_quickly(request, descriptors):
+    """Unloading a framework takes longer than a tiny model's training."""
+    code = 0
+    try:
+        become(request, descriptors)
+    except SystemExit as stop:
+        code = stop.code
+    atexit._run_exitfuncs()
+    os._exit(code)
+
+
 if __name__ == "__main__":
     import gc
     import pkgutil  # noqa: F401 (run_path imports it)
 
     import muster_runtime  # noqa: F401
 
+    imports = sys.argv[1]
+    exec(imports)
     gc.freeze()  # or every child's exit would walk, and so copy, all that was imported
-    become(*serve())
+    (become_and_exit_quickly if imports else become)(*serve())
