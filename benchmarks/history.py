@@ -54,10 +54,7 @@ class History:
     def fill(self, *, nodes: int, finished: int, waiting: int) -> None:
         """Gangs of whole nodes hold all but a twentieth of the cluster. The largest comes first."""
         self._add_nodes(nodes)
-        for start in range(0, finished, BATCH):
-            ages = [DAYS * (1 - n / finished) for n in range(start, min(start + BATCH, finished))]
-            jobs = self._jobs("succeeded", ages)
-            self._run([Gang(job, [self._random.choice(self._nodes)], 1) for job in jobs], live=False)
+        self._add_finished(finished)
         free, gangs = self._nodes[: nodes * 19 // 20], list[Gang]()
         while free:
             size = self._random.choice((1, 1, 2, 4, 8)) if gangs else 64
@@ -70,6 +67,21 @@ class History:
         self._sample(nodes * GPUS_A_NODE, waiting)
         if connection.vendor == "postgresql":  # as autovacuum would have by now
             connection.cursor().execute("ANALYZE")
+
+    @transaction.atomic
+    def fill_past(self, finished: int) -> None:
+        """Only finished jobs, on nodes that have since been removed."""
+        self._add_nodes(4)
+        self._add_finished(finished)
+        Node.objects.update(state="retired")
+        if connection.vendor == "postgresql":
+            connection.cursor().execute("ANALYZE")
+
+    def _add_finished(self, finished: int) -> None:
+        for start in range(0, finished, BATCH):
+            ages = [DAYS * (1 - n / finished) for n in range(start, min(start + BATCH, finished))]
+            jobs = self._jobs("succeeded", ages)
+            self._run([Gang(job, [self._random.choice(self._nodes)], 1) for job in jobs], live=False)
 
     def _add_nodes(self, count: int) -> None:
         agents = Agent.objects.bulk_create(Agent(key=f"{n:032x}", token_name="hosts") for n in range(count))

@@ -18,15 +18,15 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60)
     seconds = parser.parse_args().seconds
-    with local_muster("--nodes", "4", "--gpus", "2") as (client, pid):
-        on_an_idle_cluster(client)
+    with local_muster("--nodes", "4", "--gpus", "2") as local:
+        on_an_idle_cluster(local.client)
         time.sleep(2)
-        processes = [server := psutil.Process(pid), *server.children(recursive=True)]
+        processes = local.processes()
         before = cpu_seconds(processes)
         time.sleep(seconds)
         figures = {
             "percent_of_a_core": round(100 * (cpu_seconds(processes) - before) / seconds, 2),
-            "resident_mb": round(sum(process.memory_info().rss for process in processes) / 1e6),
+            "resident_mb": local.resident_mb(),
             "processes": len(processes),
         }
     print(json.dumps(figures, indent=2))

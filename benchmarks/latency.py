@@ -52,22 +52,27 @@ def rest() -> None:
     time.sleep(0.5 + random.random())
 
 
-def main() -> None:
-    parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=15)
-    runs, figures = parser.parse_args().runs, {}
-    with local_muster("--nodes", "4", "--gpus", "2") as (client, _):
-        for measure in (on_an_idle_cluster, over_a_victim):
+def measure(runs: int, history: int) -> dict[str, dict[str, float]]:
+    figures = {}
+    with local_muster("--nodes", "4", "--gpus", "2", history=history) as local:
+        for case in (on_an_idle_cluster, over_a_victim):
             seconds = []
             for _ in range(runs):
                 rest()
-                seconds.append(round(measure(client), 3))
-            figures[measure.__name__] = {
+                seconds.append(round(case(local.client), 3))
+            figures[case.__name__] = {
                 "median": statistics.median(seconds),
                 "min": min(seconds),
                 "max": max(seconds),
             }
-    print(json.dumps(figures, indent=2))
+    return figures
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=15)
+    parser.add_argument("--history", type=int, default=0, help="finished jobs to start with")
+    print(json.dumps(measure(**vars(parser.parse_args())), indent=2))
 
 
 if __name__ == "__main__":

@@ -99,9 +99,9 @@ def _tracker_variables(gang: Gang, member: Member) -> dict[str, str]:
     """Have experiment trackers continue one run across attempts. A job that starts afresh gets new runs."""
     if not gang.spec.checkpoints or gang.spec.kubeflow:  # a manifest gets what its operator would set
         return {}
-    # Job numbers recur in other installations; the checkpoint directory's name does not. Two writers
-    # would garble a run, so each replica has its own. Comet takes 32 to 50 characters, Neptune up to 36.
-    name = f"{gang.job} {member.checkpoint_dir} {member.role} {member.index}"
+    # Two writers would garble a run, so each replica has its own.
+    # Comet takes 32 to 50 characters, and Neptune up to 36.
+    name = f"{gang.job} {gang.job_key} {member.role} {member.index}"
     run_id = hashlib.sha256(name.encode()).hexdigest()[:32]
     names = ("MUSTER_RUN_ID", "WANDB_RUN_ID", "COMET_EXPERIMENT_KEY", "NEPTUNE_CUSTOM_RUN_ID")
     return dict.fromkeys(names, run_id) | {"WANDB_RESUME": "allow"}

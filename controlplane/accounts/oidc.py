@@ -12,7 +12,7 @@ from django.contrib import messages
 from django.contrib.auth import login
 from django.contrib.auth.decorators import login_not_required
 from django.db import transaction
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.http import url_has_allowed_host_and_scheme
@@ -60,7 +60,7 @@ def come_back(request: HttpRequest) -> HttpResponse:
         return redirect("sign-in")
     wanted = request.session.pop("oidc-next", "/")
     login(request, user)
-    return HttpResponse(status=302, headers={"Location": wanted})
+    return HttpResponseRedirect(wanted)
 
 
 def _provider() -> Any:

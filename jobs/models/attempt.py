@@ -89,6 +89,7 @@ class Attempt(models.Model):
             token=self.token,
             longest_grace=max(job.spec.termination.grace, job.queue.max_grace.total_seconds()),
             in_array=job.in_array,
+            job_key=job.key,
         )
 
 

@@ -112,7 +112,9 @@ class Workload:
             witness = self._witnesses / f"{job}-{attempt['number']}-{replica['rank']}"
             written = witness.read_text().split() if witness.exists() else []
             logged = [
-                line for line in self._cluster.logs(job, replica=replica["id"]).split() if line.isdecimal()
+                line
+                for line in self._cluster.logs(job, replica=replica["id"]).splitlines()
+                if line.isdecimal()
             ]
             # One that is killed may have printed a line that it had not yet written down.
             if logged not in (written, [*written, str(len(written) + 1)]):
