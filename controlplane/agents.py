@@ -23,6 +23,7 @@ from scheduler.errands import receive_answer
 from scheduler.models import Agent
 from scheduler.orders import desired_unless, may_download
 from scheduler.reports import known_stores, receive_logs, receive_report
+from scheduler.resources import receive_resources
 
 MAX_BODY_BYTES = 32 << 20
 BLOCK = 1 << 20
@@ -37,6 +38,7 @@ async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
             ("POST", "report"): call.report,
             ("POST", "logs"): call.logs,
             ("POST", "answer"): call.answer,
+            ("POST", "resources"): call.resources,
             ("GET", "desired"): call.desired,
             ("GET", "code"): call.code,
         }
@@ -94,6 +96,10 @@ class _Call:
         answer = protocol.Answer.model_validate_json(await bare.read_body(self._receive))
         await asyncio.to_thread(receive_answer, self._agent.pk, answer)
         await self._reply(None)
+
+    async def resources(self) -> None:
+        seen = protocol.SeenResources.model_validate_json(await bare.read_body(self._receive))
+        await self._reply(await in_database(receive_resources, self._agent, seen))
 
     async def desired(self) -> None:
         desired, agent = None, self._agent

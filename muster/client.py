@@ -27,6 +27,7 @@ from muster.objects import (
     Identity,
     Job,
     Maintenance,
+    Namespace,
     NewToken,
     Node,
     Outputs,
@@ -255,6 +256,19 @@ class Client:
     def change_queue(self, name: str, **fields: Any) -> Queue:
         """Changes only the fields that are given."""
         return self._call("PATCH", _path("queues", name), json=fields)
+
+    def namespaces(self) -> list[Namespace]:
+        """The Kubernetes namespaces whose Kubeflow resources become jobs."""
+        return list(self._pages("namespaces/"))
+
+    def map_namespace(self, name: str, *, token_name: str, queue: str, owner: str) -> Namespace:
+        """`token_name` names the token of the cluster's agent."""
+        mapping = {"name": name, "token_name": token_name, "queue": queue, "owner": owner}
+        return self._call("POST", "namespaces/", json=mapping)
+
+    def unmap_namespace(self, namespace: int) -> None:
+        """Its live jobs run on."""
+        self._call("DELETE", f"namespaces/{namespace}/")
 
     def nodes(self) -> list[Node]:
         """Every node, with its GPUs."""

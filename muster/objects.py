@@ -142,6 +142,7 @@ class Queue(TypedDict):
     default_time_limit: str | None
     max_time_limit: str | None
     max_grace: str
+    container_rights: list[str]
     used: float
     running: int
     waiting: int
@@ -183,7 +184,16 @@ class Node(TypedDict):
     heard_at: str
     capacity: Amounts
     allocated: Amounts
+    foreign: Amounts
     devices: list[Device]
+
+
+class Namespace(TypedDict):
+    id: int
+    token_name: str
+    name: str
+    queue: str
+    owner: str
 
 
 class Maintenance(TypedDict):

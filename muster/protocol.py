@@ -7,7 +7,7 @@ Instants are on the agent's monotonic clock; `Report.now` relates them to the se
 
 import secrets
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
@@ -15,7 +15,6 @@ ROOT = "/agent/v1/"
 AGENT_HEADER = "muster-agent"
 HEARTBEAT_SECONDS = 5.0
 POLL_SECONDS = 15.0
-CONTAINER = "container"  # the capability of a node that can run an image
 MAX_LISTED = 100_000
 MAX_LOG_BATCH = 512 << 10  # in base64, this still passes a proxy's usual limit of 1 MiB
 
@@ -44,6 +43,25 @@ class DeviceInfo(Message):
     simulated: bool = False
 
 
+class Capability(StrEnum):
+    PROCESS = "process"
+    CONTAINER = "container"
+    KUBERNETES = "kubernetes"
+    # A node that runs processes has these two without saying so.
+    GPU_FRACTIONS = "gpu-fractions"
+    CHECKPOINTS = "checkpoints"
+
+
+class NodeCondition(Message):
+    """What changes from minute to minute on a node that Muster shares with others."""
+
+    reachable: bool = True
+    cordon: Label = ""  # why it takes no new work
+    foreign_gpus: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    foreign_cpu_milli: Count = 0
+    foreign_memory: Count = 0
+
+
 class NodeInfo(Message):
     name: Name
     address: Label
@@ -54,6 +72,7 @@ class NodeInfo(Message):
     labels: dict[Label, Label] = {}
     taints: list[Label] = []
     rack: Label = ""
+    condition: NodeCondition = NodeCondition()
 
 
 class Store(Message):
@@ -156,6 +175,7 @@ class Observation(Message):
     exit: Exit | None = None  # while still RUNNING, it means that part of its tree will not die
     refusal: Refusal | None = None
     progress: Progress | None = None
+    eviction: Text | None = None  # how its platform has begun to stop it, as in "was evicted"
     # Set once there has been no step, or no output, for longer than the order allows.
     stalled_since: float | None = None
     silent_since: float | None = None
@@ -240,6 +260,52 @@ class Watch(Message):
     silence_timeout: float | None = None
 
 
+class HostMount(Message):
+    source: str
+    path: str
+    read_only: bool
+
+
+class ResourceName(Message):
+    """A Kubeflow resource in a cluster."""
+
+    uid: Name
+    api_version: Label
+    kind: Label
+    namespace: Label
+    name: Label
+
+
+class PodIdentity(Message):
+    job: int
+    attempt: int
+    role: str
+    job_name: str
+    prefix: str  # the job's name, made legal
+    leads: bool  # its role has rank 0
+    keep: bool  # once it has ended by itself
+    owner: ResourceName | None = None
+
+
+class Container(Message):
+    image: str
+    command: list[str]  # with its $(NAME)s not yet expanded
+    follows_entrypoint: bool  # `command` holds only arguments for the image's own
+    index: int
+    devices: list[str]
+    gpu_milli: int
+    gpu_memory: int
+    # For a container engine.
+    cpu_milli: int
+    memory: int
+    shared_memory: int | None
+    mounts: list[HostMount]
+    # For Kubernetes: a pod template that says the same and more, and its main container's name.
+    template: dict[str, Any]
+    main: str
+    identity: PodIdentity
+
+
 class Order(Message):
     """Prepare a replica; once it has `launch`, run it; once it has `stop`, stop it."""
 
@@ -248,6 +314,7 @@ class Order(Message):
     node: str
     termination: Stop  # how to stop it when the host must, and the server cannot be asked
     preparation: Preparation
+    container: Container | None = None
     watch: Watch = Watch()
     launch: Launch | None = None
     stop: Stop | None = None
@@ -310,3 +377,30 @@ class Desired(Message):
     digest: str
     orders: list[Order]
     errands: list[Errand] = []
+
+
+# Jobs that are applied in a Kubernetes cluster
+
+
+class SeenResource(ResourceName):
+    suspend: bool
+    manifest: str | None = None  # as JSON, until it has been submitted
+
+
+class SeenResources(Message):
+    """Every unfinished resource in these namespaces. The job of any other has lost its resource."""
+
+    namespaces: list[Label]
+    resources: list[SeenResource]
+
+
+class ResourceState(Message):
+    """Its job's status, or else why it has no job: for now, or for good."""
+
+    status: dict[str, Any] | None = None
+    waiting: str | None = None
+    refusal: str | None = None
+
+
+class ResourceStates(Message):
+    states: dict[str, ResourceState]  # by UID

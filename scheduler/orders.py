@@ -12,6 +12,7 @@ from jobs.models import Attempt, Job, Replica
 from jobs.states import LIVE_REPLICA_STATES, UNRELEASED_STATES, Outcome, ReplicaState
 from jobs.vault import unseal
 from muster.protocol import Desired, Launch, Order, Preparation, Stop, Watch
+from scheduler.containers import containers_for
 from scheduler.errands import pending
 from scheduler.models import Agent, Placement
 
@@ -29,8 +30,10 @@ def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
     digest = hashlib.sha256(repr([shape, [errand.key for errand in errands]]).encode()).hexdigest()[:32]
     if digest == known_digest:
         return None
-    replicas = list(mine.filter(pk__in=[pk for pk, *_ in rows]).order_by("attempt", "pk"))
-    attempts = Attempt.objects.select_related("job__queue").in_bulk(
+    replicas = list(
+        mine.filter(pk__in=[pk for pk, *_ in rows]).select_related("placement").order_by("attempt", "pk")
+    )
+    attempts = Attempt.objects.select_related("job__queue", "job__resource").in_bulk(
         {replica.attempt_id for replica in replicas}
     )
     orders = []
@@ -71,13 +74,14 @@ def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
             node=replica.node_name,
             termination=Stop(signal=stop.signal, grace=spec.termination.grace),
             preparation=_preparation(attempt, replica, secrets),
+            container=container,
             watch=Watch(hang_timeout=spec.hang_timeout, silence_timeout=spec.silence_timeout),
             launch=_launch(gang, replica, secrets)
             if gang and replica.state == ReplicaState.RUNNING
             else None,
             stop=_for_role(stop, attempt, replica.role) if replica.state == ReplicaState.STOPPING else None,
         )
-        for replica in replicas
+        for replica, container in zip(replicas, containers_for(attempt, replicas), strict=True)
     ]
 
 

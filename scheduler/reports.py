@@ -90,7 +90,7 @@ def _hear(agent: Agent, report: Report, actor: Actor) -> None:
     if report.readings:
         note_readings(agent, report.readings, actor=actor)
 
-    offered = {node.name for node in report.inventory.nodes}
+    offered = {node.name for node in report.inventory.nodes if node.condition.reachable}
     cause, detail = (report.leaving.cause.value, report.leaving.detail) if report.leaving else ("", "")
     for node in agent.nodes.all():
         row = Node.objects.filter(pk=node.pk)

@@ -27,6 +27,8 @@ from scheduler.core import (
     SpeedCurve,
     never_fits,
 )
+from scheduler.core.affinity import Requirement
+from scheduler.foreign import foreign_slots
 from scheduler.models import Blame, Device, DeviceShare, Node, NodeState, Placement
 
 # Beyond its grace, how long a replica may take to go before the scheduler stops counting on its room.
@@ -71,6 +73,9 @@ def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
         elif job.pk in attempts and job.pk in holdings:
             views.append(_with_gang(view, job, attempts[job.pk], holdings.pop(job.pk)))
     stranded += [slot for held in holdings.values() for slot in held.slots + held.leaving]
+    stranded += foreign_slots(
+        nodes, [*stranded, *(slot for job in views for slot in job.slots + job.leaving)]
+    )
     return Snapshot(
         now.timestamp(),
         nodes,
@@ -212,6 +217,10 @@ def role_view(role: Role) -> RoleView:
             gpu_models=frozenset(given.get("gpu_models", ())),
             labels=frozenset(given.get("labels", {}).items()),
             tolerations=frozenset(given.get("tolerations", ())),
+            affinity=frozenset(
+                frozenset(Requirement(key, operator, frozenset(values)) for key, operator, values in term)
+                for term in given.get("affinity", ())
+            ),
         ),
     )
 

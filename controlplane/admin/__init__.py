@@ -3,9 +3,9 @@
 from django.contrib import admin
 from django.contrib.auth.models import Group
 
-from controlplane.admin import nodes, queues, records, tokens, users
+from controlplane.admin import namespaces, nodes, queues, records, tokens, users
 
-__all__ = ["nodes", "queues", "records", "tokens", "users"]
+__all__ = ["namespaces", "nodes", "queues", "records", "tokens", "users"]
 
 admin.site.site_header = admin.site.site_title = "Muster admin"
 admin.site.index_title = "Administration"

@@ -28,6 +28,7 @@ class QueueAdmin(ModelAdmin):
                 "fields": ["max_priority", "default_time_limit", "max_time_limit", "max_grace"],
             },
         ),
+        ("Containers", {"fields": ["container_rights"]}),
         ("Defaults for replicas", {"fields": ["cpu_per_gpu", "memory_per_gpu"]}),
     ]
 

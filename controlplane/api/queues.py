@@ -27,7 +27,7 @@ class QueueSerializer(serializers.ModelSerializer[Queue]):
         fields = [
             *("name", "members", "quota", "borrow_limit", "weight", "user_limit", "max_priority"),
             *("cpu_per_gpu", "memory_per_gpu", "default_time_limit", "max_time_limit", "max_grace"),
-            *("used", "running", "waiting"),
+            *("container_rights", "used", "running", "waiting"),
         ]
 
     @cached_property

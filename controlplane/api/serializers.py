@@ -173,13 +173,14 @@ class NodeSerializer(serializers.ModelSerializer[Node]):
     heard_at = serializers.DateTimeField(source="agent.heard_at")
     capacity = AmountsSerializer()
     allocated = AmountsSerializer()
+    foreign = AmountsSerializer(help_text="Taken by pods that are not Muster's.")
     devices = DeviceSerializer(many=True)
 
     class Meta:
         model = Node
         fields = [
             *("id", "name", "state", "status", "reason", "address", "pool", "store_path", "capabilities"),
-            *("labels", "taints", "rack", "heard_at", "capacity", "allocated", "devices"),
+            *("labels", "taints", "rack", "heard_at", "capacity", "allocated", "foreign", "devices"),
         ]
 
     def get_reason(self, node: Node) -> str:

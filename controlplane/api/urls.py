@@ -2,13 +2,14 @@ from django.urls import path
 from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 from rest_framework.routers import SimpleRouter
 
-from controlplane.api import access, cluster, jobs, queues, secrets, upkeep, uploads
+from controlplane.api import access, cluster, jobs, namespaces, queues, secrets, upkeep, uploads
 
 router = SimpleRouter()
 router.register("jobs", jobs.JobViewSet, "api-job")
 router.register("uploads", uploads.UploadViewSet, "api-upload")
 router.register("nodes", cluster.NodeViewSet, "api-node")
 router.register("queues", queues.QueueViewSet, "api-queue")
+router.register("namespaces", namespaces.NamespaceViewSet, "api-namespace")
 router.register("preemptions", cluster.PreemptionViewSet, "api-preemption")
 router.register("usage", cluster.UsageViewSet, "api-usage")
 router.register("maintenance", upkeep.MaintenanceViewSet, "api-maintenance")

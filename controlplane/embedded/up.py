@@ -49,6 +49,7 @@ class Options:
     cpus: int | None
     memory: int | None
     shared: Path | None
+    containers: str | None
     demo: bool
 
 
@@ -112,6 +113,7 @@ class Embedded:
             cpu_milli=options.cpus,
             memory=options.memory,
             shared=options.shared or self._home / "shared",
+            containers=options.containers,
         )
         agent = stack.enter_context(host_agent(host, url, token))
         stack.enter_context(

@@ -61,7 +61,7 @@ def read_env(container: Fields, pod_fields: Mapping[str, str]) -> dict[str, str]
         if source := entry.get("valueFrom", dict[str, Any]):
             reference = Fields(source.get("fieldRef"), f"{entry.path}.valueFrom.fieldRef")
             if (value := pod_fields.get(reference.get("fieldPath"))) is None:
-                entry.warn("valueFrom", f"{name} is left unset, because only Kubernetes knows its value")
+                entry.warn("valueFrom", f"{name} is left unset outside Kubernetes, which alone knows it")
                 continue
         if name in env:
             entry.warn("name", f"{name} is given twice, and the last value wins")

@@ -31,8 +31,9 @@ def read_pod(draft: Draft, role: str, template: Fields, main_container: str) -> 
         "env": read_env(main, _pod_fields(draft, role, template)),
         "resources": read_resources(containers) | _shared_gpu(template),
         "node_labels": pod.get("nodeSelector", dict[Label, Label]) or None,
-        "tolerations": list(filter(None, map(_toleration, pod.sections("tolerations")))) or None,
+        "tolerations": list(map(read_toleration, pod.sections("tolerations"))) or None,
         "pod_template": template.data,
+        "main_container": None if main is containers[0] else main.get("name"),
     }
     _warn_of_host_names(draft, main, fields)
     return fields
@@ -83,12 +84,12 @@ def _shared_gpu(template: Fields) -> dict[str, float]:
     return {"gpu": format_milli(share)} | ({"gpu_memory": memory} if memory else {})
 
 
-def _toleration(toleration: Fields) -> str | None:
+def read_toleration(toleration: Fields) -> str:
     toleration.accept("effect", "operator")  # a Muster taint only keeps new work away
     key, value = toleration.get("key"), toleration.get("value")
     if not key:
-        toleration.warn("", "has no effect: name each taint that the job tolerates")
-    return f"{key}={value}" if key and value else key
+        return "*"
+    return f"{key}={value}" if value else str(key)
 
 
 def _warn_of_host_names(draft: Draft, main: Fields, fields: dict[str, Any]) -> None:

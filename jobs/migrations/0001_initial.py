@@ -2,6 +2,7 @@ import datetime
 import django.core.validators
 import django.db.models.deletion
 import django.utils.timezone
+import jobs.grants
 import jobs.models.job
 import jobs.models.queue
 from django.conf import settings
@@ -147,6 +148,7 @@ class Migration(migrations.Migration):
                 ('default_time_limit', models.DurationField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
                 ('max_time_limit', models.DurationField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
                 ('max_grace', models.DurationField(default=datetime.timedelta(seconds=3600), help_text='The longest that a job may take to save once told to stop.', validators=[django.core.validators.MinValueValidator(datetime.timedelta(seconds=1)), django.core.validators.MaxValueValidator(datetime.timedelta(days=3650))])),
+                ('container_rights', models.JSONField(blank=True, default=list, help_text='What its containers may use, such as ["secret:wandb", "host-path-ro:/data/*"].', validators=[jobs.grants.validate_grants])),
                 ('members', models.ManyToManyField(blank=True, help_text="Members may submit here and read each other's logs and specs; admins always may.", related_name='queues', to=settings.AUTH_USER_MODEL)),
             ],
             options={

@@ -6,6 +6,7 @@ from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 
+from jobs.grants import validate_grants
 from muster import units
 
 _A_SECOND, _TEN_YEARS = MinValueValidator(timedelta(seconds=1)), MaxValueValidator(timedelta(days=3650))
@@ -71,6 +72,12 @@ class Queue(models.Model):
         validators=[_A_SECOND, _TEN_YEARS],
         help_text="The longest that a job may take to save once told to stop.",
     )
+    container_rights = models.JSONField(
+        default=list,
+        blank=True,
+        validators=[validate_grants],
+        help_text='What its containers may use, such as ["secret:wandb", "host-path-ro:/data/*"].',
+    )
 
     class Meta:
         ordering = ["name"]
@@ -79,5 +86,6 @@ class Queue(models.Model):
         return self.name
 
     def clean(self) -> None:
+        self.container_rights = self.container_rights or []  # a blank form field gives None
         if self.default_time_limit and self.max_time_limit and self.default_time_limit > self.max_time_limit:
             raise ValidationError({"default_time_limit": "It is longer than the maximum."})

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from jobs.frameworks import FRAMEWORKS
 from jobs.spec.documents import read_documents
 from jobs.spec.errors import WHOLE_SPEC, SpecError
+from jobs.spec.mounts import Mount, Source
 from jobs.spec.options import MpiOptions, MXNetOptions, PyTorchOptions, Rendezvous, TensorFlowOptions
 from jobs.spec.pipelines import After, Array, Webhook
 from jobs.spec.placeholders import refuse_placeholders
@@ -38,6 +39,8 @@ _SECTIONS: dict[str, type[Section]] = {
     "roles.NAME": RoleSpec,
     "roles.NAME.replicas": Replicas,
     "roles.NAME.resources": Resources,
+    "roles.NAME.mounts": Mount,
+    "roles.NAME.env_from": Source,
     "success": Success,
     "array": Array,
     "after": After,
@@ -96,7 +99,7 @@ def in_words(error: ErrorDetails) -> str:
 
 def _unknown_field(path: Sequence[str]) -> str:
     *parents, name = path
-    parents = parents[:1] if "after" in parents[:1] else parents
+    parents = [part for part in parents if not part.isdecimal()]
     section = _SECTIONS.get(".".join(["roles", "NAME", *parents[2:]] if "roles" in parents[:1] else parents))
     known = list((section or JobSpec).model_fields)
     if nearest := get_close_matches(name.lower(), known, n=1, cutoff=0.7):
@@ -141,6 +144,9 @@ def _conflicts(spec: JobSpec) -> Iterator[tuple[str, str]]:
             yield f"roles.{name}.command", f"is missing{because}; {advice}"
         for secret in role.env.keys() & set(spec.secrets or ()):
             yield f"roles.{name}.env.{secret}", "is also among `secrets`; drop one"
+        for field in ("mounts", "env_from", "shared_memory"):
+            if getattr(role, field) and not role.image:
+                yield f"roles.{name}.{field}", "applies only to a container; add an `image`, or drop it"
         if role.args and isinstance(role.command, str):
             yield f"roles.{name}.args", "cannot follow a command that is a string; put them in it"
     yield from framework.problems(spec)

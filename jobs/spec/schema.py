@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from jobs.spec.mounts import Mount, Source
 from jobs.spec.options import MpiOptions, MXNetOptions, PyTorchOptions, TensorFlowOptions
 from jobs.spec.pipelines import After, Array, JobReference, Webhook
 from jobs.spec.pod_template import PodTemplate
@@ -45,7 +46,7 @@ RoleName = Annotated[
 Name = Annotated[Text, matching(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "1 to 200 printable characters")]
 Directory = Annotated[Text, matching(r"/.{0,4000}", "an absolute path")]
 Location = Annotated[Text, matching(r".{1,4000}", "a path, on one line")]
-Image = Annotated[Text, matching(r"\S{1,1000}", "a name such as pytorch/pytorch:2.5.0")]
+Image = Annotated[Text, matching(r"[^\s-]\S{0,999}", "a name such as pytorch/pytorch:2.5.0")]
 Priority = Annotated[Whole, Field(ge=-(10**9), le=10**9)]
 Restart = Annotated[Literal["on_failure", "exit_code", "never"], one_of("on_failure", "exit_code", "never")]
 CleanUp = Annotated[Literal["none", "running", "all"], one_of("none", "running", "all")]
@@ -159,7 +160,11 @@ class RoleSpec(Section):
     node_labels: Annotated[dict[Label, Label], Field(max_length=100)] | None = None
     tolerations: Annotated[list[Label], Field(max_length=100)] | None = None
     restart: Restart = "on_failure"
+    mounts: Annotated[list[Mount], Field(max_length=100)] | None = None
+    env_from: Annotated[list[Source], Field(max_length=100)] | None = None
+    shared_memory: Memory | None = None
     pod_template: PodTemplate | None = None
+    main_container: Label | None = None
 
     @property
     def has_program(self) -> bool:

@@ -3,7 +3,16 @@
 from pathlib import Path
 
 from muster import protocol
-from muster.protocol import Answer, Desired, LogBatch, LogReceipt, Report, Stores
+from muster.protocol import (
+    Answer,
+    Desired,
+    LogBatch,
+    LogReceipt,
+    Report,
+    ResourceStates,
+    SeenResources,
+    Stores,
+)
 from muster.transport import Transport
 
 
@@ -26,6 +35,10 @@ class Connection:
 
     def answer(self, answer: Answer) -> None:
         self._transport.request("POST", "answer", content=answer.model_dump_json())
+
+    def send_resources(self, seen: SeenResources) -> ResourceStates:
+        reply = self._transport.request("POST", "resources", content=seen.model_dump_json())
+        return ResourceStates.model_validate_json(reply.content)
 
     def await_desired(self, known_digest: str) -> Desired | None:
         """None if it stayed the same for the length of a poll."""

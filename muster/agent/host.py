@@ -16,6 +16,8 @@ import psutil
 
 from muster.agent.agent import Agent
 from muster.agent.connection import Connection
+from muster.agent.drivers.container.driver import ContainerDriver
+from muster.agent.drivers.container.engine import Engine
 from muster.agent.drivers.process.driver import ProcessDriver
 from muster.agent.errands import STORE_MARKER, Errands
 from muster.agent.gpus import discover_gpus, watch_gpus
@@ -24,7 +26,7 @@ from muster.agent.notices import watch_platform
 from muster.errors import RefusedError, UnreachableError
 from muster.files import read_or_create
 from muster.home import claim
-from muster.protocol import DeviceInfo, Inventory, NodeInfo, Store
+from muster.protocol import Capability, DeviceInfo, Inventory, NodeInfo, Store
 from muster_runtime.platforms import PLATFORMS
 
 FIRST_READING_SECONDS = 10.0
@@ -49,6 +51,7 @@ class Host:
     rack: str = ""
     platform: str | None = None
     passed_variables: Sequence[str] = ()
+    containers: str | None = None  # the engine
 
 
 def host_name() -> str:
@@ -60,8 +63,11 @@ def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
     with claim(host.state, "Another agent", "stop it, or give this one its own --name"):
         connection = Connection(url, token, read_or_create(host.state / "id", secrets.token_hex(16)))
         inventory = Inventory(pool=host.pool, store=_find_store(host, connection), nodes=describe_nodes(host))
-        driver = ProcessDriver(
-            host.state, inventory, host.network, connection.download, host.passed_variables
+        parts = (host.state, inventory, host.network, connection.download, host.passed_variables)
+        driver = (
+            ContainerDriver(*parts, Engine.find(host.containers))
+            if host.containers
+            else ProcessDriver(*parts)
         )
         agent = Agent(
             connection, driver, Errands(inventory.store, host.state, host.network.address, connection.answer)
@@ -96,6 +102,7 @@ def describe_nodes(host: Host) -> list[NodeInfo]:
                 cpu_milli=1000 * len(os.sched_getaffinity(0)) if host.cpu_milli is None else host.cpu_milli,
                 memory=psutil.virtual_memory().total if host.memory is None else host.memory,
                 devices=devices,
+                capabilities=[Capability.PROCESS, *([Capability.CONTAINER] if host.containers else [])],
                 labels=dict(host.labels),
                 taints=list(host.taints),
                 rack=host.rack,

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -20,13 +20,19 @@ from muster.home import home
 from muster.logformat import formatter
 from muster.transport import is_loopback, server_url
 
+if TYPE_CHECKING:
+    from muster.agent.agent import Agent
+
 agent = typer.Typer()
+_URL = Option(envvar="MUSTER_URL", help="The server.")
+_TOKEN_FILE = Option(help="Holds a token from `muster token create NAME --agent`.")
 
 
-@agent.callback(invoke_without_command=True, subcommand_metavar="")
+@agent.callback(invoke_without_command=True, subcommand_metavar="[kubernetes]")
 def join(
-    url: Annotated[str, Option(envvar="MUSTER_URL", help="The server.")],
-    token_file: Annotated[Path, Option(help="Holds a token from `muster token create NAME --agent`.")],
+    context: typer.Context,
+    url: Annotated[str | None, _URL] = None,
+    token_file: Annotated[Path | None, _TOKEN_FILE] = None,
     address: Annotated[
         str | None, Option(help="Address or interface at which other hosts reach this one.")
     ] = None,
@@ -55,15 +61,20 @@ def join(
     pass_env: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Let jobs inherit this variable.")
     ] = None,
+    containers: Annotated[
+        str | None, Option(metavar="podman|docker", help="Run the jobs that have an image with this.")
+    ] = None,
 ) -> None:
     """Join this host to a cluster. Its jobs run on when the agent stops, and the next one adopts them."""
+    if context.invoked_subcommand:
+        return
+    if not (url and token_file):
+        raise RefusedError("Give --url and --token-file.")
     from muster.agent.host import Host, host_agent, host_name
     from muster.agent.network import named_network, network_towards
     from muster_runtime.platforms import PLATFORMS
 
-    (handler := logging.StreamHandler()).setFormatter(formatter())
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("muster").setLevel(logging.INFO)
+    _start_logging()
     if platform and platform not in PLATFORMS:
         raise RefusedError(f"--platform must be one of {', '.join(PLATFORMS)}.")
     name, server = _checked_name("--name", name or host_name()), server_url(url)
@@ -82,19 +93,90 @@ def join(
         rack=_checked_name("--rack", rack) if rack else "",
         platform=platform,
         passed_variables=pass_env or (),
+        containers=containers,
     )
+    greeting = [f"Joined {server} as {name}, at {host.network.address}."]
+    if is_loopback(host.network.address):
+        greeting.append("Other hosts cannot reach that address; give --address if they must.")
     with host_agent(host, url, _read_token(token_file)) as running:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: running.stop())
+        _serve(running, greeting)
 
-        def greet() -> None:
-            running.joined.wait()
-            note(f"Joined {server} as {name}, at {host.network.address}.")
-            if is_loopback(host.network.address):
-                note("Other hosts cannot reach that address; give --address if they must.")
 
-        threading.Thread(target=greet, daemon=True).start()
-        running.run()
+@agent.command()
+def kubernetes(
+    url: Annotated[str, _URL],
+    token_file: Annotated[Path, _TOKEN_FILE],
+    namespace: Annotated[
+        list[str] | None,
+        Option(metavar="NS", help="Where pods run and Kubeflow's resources are watched. May be repeated."),
+    ] = None,
+    name: Annotated[str, Option(help="The cluster's name, which is its pool's.")] = "kubernetes",
+    store: Annotated[
+        str | None,
+        Option(
+            metavar="VOLUME",
+            help="For checkpoints and outputs: claim:NAME, nfs:SERVER:/PATH or host-path:/PATH.",
+        ),
+    ] = None,
+    state: Annotated[
+        Path | None, Option(metavar="DIR", help="Default: agents/NAME under Muster's home.")
+    ] = None,
+    store_mount: Annotated[
+        Path | None, Option(metavar="DIR", help="Where this agent sees that volume, to serve jobs' outputs.")
+    ] = None,
+    helper_image: Annotated[
+        str | None, Option(metavar="IMAGE", help="Unpacks uploaded code. Default: the job's own image.")
+    ] = None,
+    kubeshare: Annotated[bool, Option("--kubeshare", help="The cluster shares GPUs with KubeShare.")] = False,
+    rack_label: Annotated[
+        str, Option(metavar="KEY", help="The node label that names a rack.")
+    ] = "topology.kubernetes.io/zone",
+) -> None:
+    """Join a Kubernetes cluster: the one in KUBECONFIG or ~/.kube/config, else the one that this runs in."""
+    from muster.agent.cluster import cluster_agent
+    from muster.agent.drivers.kubernetes.api import Api
+    from muster.agent.drivers.kubernetes.settings import Settings, store_volume
+
+    _start_logging()
+    for flag, value in [("--name", name), *(("--namespace", each) for each in namespace or ())]:
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", value):
+            raise RefusedError(f"{flag} takes up to 63 lower-case letters, digits and dashes; not {value!r}.")
+    store_volume(store)
+    token, api = _read_token(token_file), Api()
+    settings = Settings(
+        name=name,
+        state=(state or home() / "agents" / name).absolute(),
+        namespaces=tuple(dict.fromkeys(namespace or [api.default_namespace])),
+        store=store,
+        store_mount=store_mount and store_mount.absolute(),
+        helper_image=helper_image,
+        kubeshare=kubeshare,
+        rack_label=rack_label,
+    )
+    with cluster_agent(api, settings, url, token) as running:
+        _serve(
+            running,
+            [f"Joined {server_url(url)} as {name}, for {units.listed(settings.namespaces)} at {api.host}."],
+        )
+
+
+def _start_logging() -> None:
+    (handler := logging.StreamHandler()).setFormatter(formatter())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("muster").setLevel(logging.INFO)
+
+
+def _serve(running: "Agent", greeting: list[str]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: running.stop())
+
+    def greet() -> None:
+        running.joined.wait()
+        for line in greeting:
+            note(line)
+
+    threading.Thread(target=greet, daemon=True).start()
+    running.run()
     note("Stopped. Any jobs here run on; the next agent adopts them.")
 
 

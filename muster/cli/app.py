@@ -3,7 +3,20 @@ from typing import Annotated
 import typer
 
 from muster import __version__
-from muster.cli import HANDED_OVER, access, agent, control, jobs, logs, nodes, outputs, run, secrets, upkeep
+from muster.cli import (
+    HANDED_OVER,
+    access,
+    agent,
+    control,
+    jobs,
+    logs,
+    namespaces,
+    nodes,
+    outputs,
+    run,
+    secrets,
+    upkeep,
+)
 
 app = typer.Typer(
     help="Runs distributed training jobs on your team's GPUs.",
@@ -44,5 +57,6 @@ for _command in (
 app.add_typer(nodes.node, name="node")
 app.add_typer(upkeep.maintenance, name="maintenance")
 app.add_typer(secrets.secret, name="secret")
+app.add_typer(namespaces.namespace, name="namespace")
 app.add_typer(access.token, name="token")
 app.add_typer(agent.agent, name="agent")

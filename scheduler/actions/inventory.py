@@ -1,22 +1,22 @@
 """Keeping nodes and devices in step with what their agent says it has."""
 
+import hashlib
 from datetime import timedelta
 
 from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.states import Conflict
-from muster.protocol import CONTAINER, HEARTBEAT_SECONDS, Inventory, NodeInfo, Reading
+from muster.protocol import HEARTBEAT_SECONDS, Inventory, NodeCondition, NodeInfo, Reading
 from muster.units import counted
 from scheduler.actions.nodes import change_state
+from scheduler.capabilities import labels_of, taints_of
 from scheduler.models import Agent, Device, Node, NodeState
 from scheduler.wakeups import wake_cycle
 
 # An agent that has lost its state may take its nodes back once its former self has been this quiet.
 TAKEOVER_AFTER = timedelta(seconds=3 * HEARTBEAT_SECONDS)
 IDLE_PERCENT = 5
-# A job with an image asks for this label, so placement need know nothing of capabilities.
-RUNS_CONTAINERS = {"muster/containers": "true"}
 
 
 class NotYours(Exception):
@@ -33,16 +33,14 @@ def sync_inventory(agent: Agent, inventory: Inventory, *, actor: Actor) -> None:
     _check_devices_are_free(agent, inventory)
     for info in inventory.nodes:
         node = by_name.get(info.name) or Node(name=info.name, agent=agent)
-        _claim(node, agent)
-        news = "reported its resources" if node.pk else "joined"
-        node.address, node.capabilities = info.address, info.capabilities
-        node.labels, node.taints, node.rack = _labels(info), info.taints, info.rack
-        node.cpu_milli, node.memory = info.cpu_milli, info.memory
-        node.pool, node.store, node.store_path = inventory.pool, inventory.store.id, inventory.store.path
-        node.save()
-        _sync_devices(node, info)
-        message = f"{node} {news}: {counted(len(info.devices), 'GPU')}, at {node.address}."
-        record("node.joined", message, actor=actor, node=node.name)
+        described = (
+            f"{agent.key} {inventory.pool} {inventory.store} {info.model_dump_json(exclude={'condition'})}"
+        )
+        # In a cluster of a thousand nodes, some node's condition is always changing.
+        if node.info_digest != (digest := hashlib.sha256(described.encode()).hexdigest()):
+            node.info_digest = digest
+            _sync_node(node, agent, inventory, info, actor)
+        _sync_condition(node, info.condition, actor)
     wake_cycle()
 
 
@@ -63,9 +61,32 @@ def note_readings(agent: Agent, readings: list[Reading], *, actor: Actor) -> Non
     Device.objects.bulk_update(devices, ["utilisation", "memory_used", "withheld", "idle_since"])
 
 
-def _labels(info: NodeInfo) -> dict[str, str]:
-    own = {key: value for key, value in info.labels.items() if key not in RUNS_CONTAINERS}
-    return own | RUNS_CONTAINERS if CONTAINER in info.capabilities else own
+def _sync_node(node: Node, agent: Agent, inventory: Inventory, info: NodeInfo, actor: Actor) -> None:
+    _claim(node, agent)
+    news = "reported its resources" if node.pk else "joined"
+    node.address, node.capabilities = info.address, info.capabilities
+    node.labels, node.taints, node.rack = labels_of(info), taints_of(info), info.rack
+    node.cpu_milli, node.memory = info.cpu_milli, info.memory
+    node.pool, node.store, node.store_path = inventory.pool, inventory.store.id, inventory.store.path
+    node.save()
+    _sync_devices(node, info)
+    message = f"{node} {news}: {counted(len(info.devices), 'GPU')}, at {node.address}."
+    record("node.joined", message, actor=actor, node=node.name)
+
+
+def _sync_condition(node: Node, condition: NodeCondition, actor: Actor) -> None:
+    changes = condition.model_dump(exclude={"reachable"})
+    if any(getattr(node, name) != value for name, value in changes.items()):
+        Node.objects.filter(pk=node.pk).update(**changes)
+    if node.cordon != condition.cordon:
+        message = (
+            f"{node} takes no new work: {condition.cordon}" if condition.cordon else f"{node} is uncordoned."
+        )
+        record(
+            "node.cordoned" if condition.cordon else "node.uncordoned", message, actor=actor, node=node.name
+        )
+    if not condition.reachable and node.state in (NodeState.READY, NodeState.RETIRED):
+        change_state(Node.objects.filter(pk=node.pk), NodeState.UNREACHABLE, "is not ready", actor=actor)
 
 
 def _claim(node: Node, agent: Agent) -> None:

@@ -14,6 +14,7 @@ from jobs.states import UNRELEASED_STATES, ReplicaState, move
 from jobs.vault import values_to_mask
 from muster.protocol import Exit, Observation, Stage
 from muster.units import listed
+from scheduler.actions.evictions import follow_evictions
 from scheduler.actions.locking import live_attempt, locked_job
 from scheduler.actions.placing import release_room
 from scheduler.actions.progress import note_progress
@@ -54,7 +55,9 @@ def observe(job_id: int, observations: Mapping[str, Observation], clock: Clock, 
             record("replica.ended", listed(list(map(_ending, ended))) + ".", actor=actor, job=job)
             release_room([replica for replica in ended if observations[replica.key].stage.is_over])
             wake_agents(attempt)
-        if ended or troubled:
+        evictions = {replica: cause for replica in replicas if (cause := observations[replica.key].eviction)}
+        follow_evictions(job, attempt, evictions, actor=actor)
+        if (ended or troubled) and attempt.ended_at is None:
             review(job, attempt, actor=actor)
 
 
@@ -118,7 +121,11 @@ def _end(replica: Replica, seen: Observation, clock: Clock) -> None:
     elif seen.stage == Stage.EXITED and replica.state == ReplicaState.STOPPING:
         move(replica, ReplicaState.UNSTARTED, ended_at=timezone.now())  # the stop overtook the release
     else:
-        error = f"{replica.node_name} no longer has it, as after a reboot"
+        error = (
+            f"it {seen.eviction}"
+            if seen.eviction
+            else f"{replica.node_name} no longer has it, as after a reboot"
+        )
         move(replica, ReplicaState.LOST, error=error, ended_at=timezone.now())
 
 

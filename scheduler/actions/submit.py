@@ -16,13 +16,11 @@ from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, Goal, JobState
 from jobs.uploads import renew_upload
-from muster.protocol import CONTAINER
 from muster.units import format_duration, parse_memory, parse_milli
 from scheduler.actions import arrays
 from scheduler.actions.dependencies import in_dependency_order, link
-from scheduler.actions.inventory import RUNS_CONTAINERS
+from scheduler.capabilities import check_containers, fit_to_container
 from scheduler.core import WHOLE_GPU
-from scheduler.models import Node
 from scheduler.snapshot import why_it_never_fits
 from scheduler.wakeups import wake_cycle
 from scheduler.webhooks import why_forbidden
@@ -108,13 +106,12 @@ def admissible(
     dependencies = link(job, spec, actor, siblings)
     arrays.check_size(job)
     _check_secrets(spec, actor)
+    check_containers(spec, queue)
     roles = [role_for(job, spec, name) for name in spec.active_roles]
     if spec.code and not renew_upload(spec.code):
         raise SpecError({"code": "no upload has this digest; upload the code first"})
     for name in spec.active_roles:
         preparation(spec, name, folder="trial")
-    if not spec.wait_for_nodes:
-        _check_containers(spec)
     if not spec.wait_for_nodes and (why := why_it_never_fits(job, roles)):
         raise SpecError({"roles": f"{why} To wait for other nodes to join, set `wait_for_nodes: true`."})
     return job, roles, dependencies
@@ -127,18 +124,6 @@ def _check_secrets(spec: JobSpec, actor: Actor) -> None:
         raise SpecError({"webhook.url": problem})
     if spec.webhook and (problem := vault.why_unavailable(actor.user.pk, [spec.webhook.secret])):
         raise SpecError({"webhook.secret": f"calls are signed with a secret of yours, and {problem}"})
-
-
-def _check_containers(spec: JobSpec) -> None:
-    role = next(filter(spec.in_container, spec.active_roles), None)
-    if role and not any(
-        CONTAINER in each for each in Node.objects.known().values_list("capabilities", flat=True)
-    ):
-        problem = (
-            "no node runs containers. To run the command as a process, without the image, submit with "
-            "--on-host (in a spec, `on_host: true`; in the API, ?on_host=true)"
-        )
-        raise SpecError({f"roles.{role}.image": problem})
 
 
 def _queue(spec: JobSpec, actor: Actor) -> Queue:
@@ -176,10 +161,10 @@ def role_for(job: Job, spec: JobSpec, name: str) -> Role:
     usual_memory = parse_memory(job.queue.memory_per_gpu or "0") * gpu_milli // WHOLE_GPU
     constraints = {
         "gpu_models": resources.gpu_model,
-        "labels": (role.node_labels or {}) | (RUNS_CONTAINERS if spec.in_container(name) else {}),
+        "labels": role.node_labels,
         "tolerations": role.tolerations,
     }
-    return Role(
+    row = Role(
         job=job,
         name=name,
         min=replicas.min,
@@ -192,6 +177,9 @@ def role_for(job: Job, spec: JobSpec, name: str) -> Role:
         gpu_memory=resources.gpu_memory or 0,
         constraints={kind: values for kind, values in constraints.items() if values} or None,
     )
+    if spec.in_container(name):
+        fit_to_container(row, spec)
+    return row
 
 
 def _submitted_before(spec: JobSpec, actor: Actor, key: str) -> Job | None:

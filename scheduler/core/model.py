@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from scheduler.core.affinity import Affinity, matches
 from scheduler.core.speed import SpeedCurve
 
 WHOLE_GPU = 1000
@@ -64,13 +65,18 @@ class Constraints:
     gpu_models: frozenset[str] = frozenset()
     # All of these.
     labels: frozenset[tuple[str, str]] = frozenset()
-    # A whole taint, or its key for any value.
+    # A whole taint, its key for any value, or * for all but those that say what a node cannot run.
     tolerations: frozenset[str] = frozenset()
+    affinity: Affinity = frozenset()
 
     def tolerates(self, taint: str) -> bool:
-        return taint in self.tolerations or taint.partition("=")[0] in self.tolerations
+        if taint in self.tolerations or taint.partition("=")[0] in self.tolerations:
+            return True
+        return "*" in self.tolerations and not taint.startswith("muster/")
 
     def allows(self, node: NodeView) -> bool:
+        if self.affinity and not matches(self.affinity, node.name, node.labels):
+            return False
         return self.labels <= node.labels and (not node.taints or all(map(self.tolerates, node.taints)))
 
 
@@ -101,7 +107,8 @@ class RoleView:
     def __post_init__(self) -> None:
         demand, rules = self.demand, self.constraints
         amounts = (demand.gpu_milli, demand.cpu_milli, demand.memory, demand.gpu_memory)
-        object.__setattr__(self, "shape", (*amounts, rules.gpu_models, rules.labels, rules.tolerations))
+        where = (rules.gpu_models, rules.labels, rules.tolerations, rules.affinity)
+        object.__setattr__(self, "shape", (*amounts, *where))
 
     @property
     def allowed_sizes(self) -> Sequence[int]:

@@ -82,6 +82,8 @@ def _limit(room: Room, role: RoleView) -> str:
     if taints := [taint for taint in node.taints if not rules.tolerates(taint)]:
         key, _, value = min(taints).partition("=")
         return f"{_CLOSING} {value}" if key == MAINTENANCE else f"taint {min(taints)}"
+    if not rules.allows(node):
+        return "outside its node affinity"
     fit = room.capacity(role)
     if room.gpu_capacity(role) == fit:
         if rules.gpu_models and rules.gpu_models.isdisjoint(device.model for device in node.devices):

@@ -1,3 +1,4 @@
+import django.core.validators
 import django.db.models.deletion
 import django.utils.timezone
 from django.conf import settings
@@ -75,6 +76,11 @@ class Migration(migrations.Migration):
                 ('rack', models.CharField(blank=True, max_length=255)),
                 ('cpu_milli', models.BigIntegerField()),
                 ('memory', models.BigIntegerField()),
+                ('info_digest', models.CharField(blank=True, help_text='Of all the above, and its devices.', max_length=64)),
+                ('cordon', models.CharField(blank=True, max_length=255)),
+                ('foreign_gpus', models.PositiveIntegerField(default=0)),
+                ('foreign_cpu_milli', models.BigIntegerField(default=0)),
+                ('foreign_memory', models.BigIntegerField(default=0)),
                 ('state', models.CharField(choices=[('ready', 'Ready'), ('unreachable', 'Unreachable'), ('lost', 'Lost'), ('retired', 'Retired')], db_index=True, default='ready', max_length=16)),
                 ('drain_reason', models.TextField(blank=True)),
                 ('cordon_reason', models.TextField(blank=True)),
@@ -160,7 +166,7 @@ class Migration(migrations.Migration):
             name='Preemption',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('cause', models.CharField(choices=[('preempt', 'Preempt'), ('suspend', 'Suspend'), ('scale', 'Scale'), ('time_limit', 'Time Limit'), ('drain', 'Drain'), ('maintenance', 'Maintenance'), ('platform', 'Platform'), ('shutdown', 'Shutdown'), ('notice', 'Notice'), ('priority', 'Priority'), ('reclaim', 'Reclaim'), ('fairness', 'Fairness'), ('resize', 'Resize')], max_length=16)),
+                ('cause', models.CharField(choices=[('preempt', 'Preempt'), ('suspend', 'Suspend'), ('scale', 'Scale'), ('time_limit', 'Time Limit'), ('drain', 'Drain'), ('maintenance', 'Maintenance'), ('platform', 'Platform'), ('shutdown', 'Shutdown'), ('notice', 'Notice'), ('eviction', 'Eviction'), ('priority', 'Priority'), ('reclaim', 'Reclaim'), ('fairness', 'Fairness'), ('resize', 'Resize')], max_length=16)),
                 ('reason', models.TextField()),
                 ('actor', models.CharField(max_length=200)),
                 ('in_place', models.BooleanField(default=False, help_text='Only some workers stopped; the attempt ran on.')),
@@ -178,6 +184,20 @@ class Migration(migrations.Migration):
             options={
                 'ordering': ['-id'],
             },
+        ),
+        migrations.CreateModel(
+            name='Resource',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('uid', models.CharField(max_length=128)),
+                ('api_version', models.CharField(max_length=255)),
+                ('kind', models.CharField(max_length=255)),
+                ('namespace', models.CharField(max_length=255)),
+                ('name', models.CharField(max_length=255)),
+                ('suspend', models.BooleanField(help_text='As last seen. Only a change is acted on.')),
+                ('agent', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='resources', to='scheduler.agent')),
+                ('job', models.OneToOneField(on_delete=django.db.models.deletion.CASCADE, related_name='resource', to='jobs.job')),
+            ],
         ),
         migrations.CreateModel(
             name='StepSample',
@@ -212,6 +232,20 @@ class Migration(migrations.Migration):
                 'verbose_name_plural': 'usage',
             },
         ),
+        migrations.CreateModel(
+            name='Namespace',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('token_name', models.CharField(help_text="The name of the token of the cluster's agent.", max_length=100)),
+                ('name', models.CharField(max_length=63, validators=[django.core.validators.RegexValidator('\\A[a-z0-9-]+\\Z', 'Use lower-case letters, digits and dashes.')])),
+                ('owner', models.ForeignKey(help_text='Whoever may create jobs in the namespace submits them as this user.', on_delete=django.db.models.deletion.PROTECT, related_name='+', to=settings.AUTH_USER_MODEL)),
+                ('queue', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='+', to='jobs.queue')),
+            ],
+            options={
+                'ordering': ['token_name', 'name'],
+                'constraints': [models.UniqueConstraint(fields=('token_name', 'name'), name='namespace_mapped_once')],
+            },
+        ),
         migrations.AddConstraint(
             model_name='device',
             constraint=models.UniqueConstraint(fields=('node', 'uuid'), name='device_listed_once'),
@@ -231,6 +265,10 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name='deviceshare',
             constraint=models.UniqueConstraint(condition=models.Q(('held', True), ('milli', 1000)), fields=('device',), name='gpu_held_once'),
+        ),
+        migrations.AddConstraint(
+            model_name='resource',
+            constraint=models.UniqueConstraint(fields=('agent', 'uid'), name='resource_submitted_once'),
         ),
         migrations.AddIndex(
             model_name='usage',

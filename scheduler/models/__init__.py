@@ -1,5 +1,6 @@
 from scheduler.models.control import Control
 from scheduler.models.history import Blame, Evidence, Preemption, PreemptionCause, Usage
+from scheduler.models.kubernetes import Namespace, Resource
 from scheduler.models.maintenance import Maintenance
 from scheduler.models.node import CLOSURES, Agent, Device, Node, NodeState
 from scheduler.models.placement import DeviceShare, Placement
@@ -15,11 +16,13 @@ __all__ = [
     "DeviceShare",
     "Evidence",
     "Maintenance",
+    "Namespace",
     "Node",
     "NodeState",
     "Placement",
     "Preemption",
     "PreemptionCause",
+    "Resource",
     "StepSample",
     "Usage",
 ]

@@ -15,6 +15,7 @@ class PreemptionCause(models.TextChoices):
     PLATFORM = "platform"
     SHUTDOWN = "shutdown"
     NOTICE = "notice"  # one that reached the job directly
+    EVICTION = "eviction"  # by Kubernetes
     PRIORITY = "priority"
     RECLAIM = "reclaim"
     FAIRNESS = "fairness"

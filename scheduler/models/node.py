@@ -38,6 +38,7 @@ CLOSURES = {
     "drain_reason": "draining",
     "maintenance_reason": "maintenance",
     "cordon_reason": "cordoned",
+    "cordon": "cordoned",  # by Kubernetes
     "leave_cause": "leaving",
 }
 
@@ -64,6 +65,13 @@ class Node(models.Model):
     rack = models.CharField(max_length=255, blank=True)
     cpu_milli = models.BigIntegerField()
     memory = models.BigIntegerField()
+    info_digest = models.CharField(max_length=64, blank=True, help_text="Of all the above, and its devices.")
+
+    # muster.protocol.NodeCondition says what each means.
+    cordon = models.CharField(max_length=255, blank=True)
+    foreign_gpus = models.PositiveIntegerField(default=0)
+    foreign_cpu_milli = models.BigIntegerField(default=0)
+    foreign_memory = models.BigIntegerField(default=0)
 
     state = models.CharField(max_length=16, choices=NodeState, default=NodeState.READY, db_index=True)
     drain_reason = models.TextField(blank=True)
@@ -101,7 +109,17 @@ class Node(models.Model):
     @property
     def public_reason(self) -> str:
         """Without a quarantine's evidence, which quotes people's jobs."""
-        return self.drain_reason or self.maintenance_reason or self.cordon_reason or self.leave_detail
+        return (
+            self.drain_reason
+            or self.maintenance_reason
+            or self.cordon_reason
+            or self.cordon
+            or self.leave_detail
+        )
+
+    @property
+    def foreign(self) -> Demand:
+        return Demand(WHOLE_GPU * self.foreign_gpus, self.foreign_cpu_milli, self.foreign_memory)
 
     # These two, and Device's like them, are for rows from `nodes_with_occupancy`.
 

@@ -1,1 +1,1 @@
-"""A real Kubernetes, and images to run on it, for tests and benchmarks. It needs no Docker and no registry."""
+"""A real Kubernetes, a real Podman and images for both, with no Docker and no registry."""

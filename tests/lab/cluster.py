@@ -13,9 +13,11 @@ from typing import Any
 import psutil
 
 from tests.lab.images import BUSYBOX, write_images
-from tests.lab.sandbox import ADDRESS, Sandbox, poll, sandbox
+from tests.lab.sandbox import ADDRESS, Sandbox, own_cgroups, poll, remove_cgroups, sandbox, why_no_sandbox
 
-PROGRAMS = Path(os.environ.get("MUSTER_TEST_ENVS", "~/.cache/muster/envs")).expanduser().parent / "kubernetes/bin"
+PROGRAMS = (
+    Path(os.environ.get("MUSTER_TEST_ENVS", "~/.cache/muster/envs")).expanduser().parent / "kubernetes/bin"
+)
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy/kubernetes"
 GPU = "nvidia.com/gpu"
 _PATH = f"{PROGRAMS}:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -29,9 +31,7 @@ def missing() -> str | None:
     for program in ("containerd", "runc", "etcd", "ip", "openssl", str(BUSYBOX), "/usr/lib/cni/bridge"):
         if not shutil.which(program, path=_PATH):
             return f"{program}: see scripts/install-kubernetes"
-    if os.geteuid() or subprocess.call(["unshare", "--net", "--mount", "true"], stderr=subprocess.DEVNULL):
-        return "root, with the right to make namespaces"
-    return None if Path("/sys/fs/cgroup/memory").is_dir() else "cgroup v1"
+    return why_no_sandbox()
 
 
 class Lab:
@@ -91,7 +91,12 @@ class Lab:
         write_images(self.folder / "images.tar")
         self.inside.start(
             "controllers",
-            *("kube-controller-manager", "--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0"),
+            *(
+                "kube-controller-manager",
+                "--kubeconfig=kubeconfig",
+                "--leader-elect=false",
+                "--secure-port=0",
+            ),
             *("--service-account-private-key-file=accounts.key", "--root-ca-file=tls.crt"),
             *("--node-monitor-period=1s", "--node-monitor-grace-period=15s"),
             f"--flex-volume-plugin-dir={self.folder}/flex",
@@ -107,10 +112,14 @@ class Lab:
 
     def await_nodes(self) -> None:
         self.kubectl("wait", "node", "--all", "--for=condition=Ready", "--timeout=120s")
-        poll(lambda: not any(node["spec"].get("taints") for node in self.get("nodes")["items"]), "taints to go")
+        poll(
+            lambda: not any(node["spec"].get("taints") for node in self.get("nodes")["items"]), "taints to go"
+        )
 
     def set_cable(self, node: str, *, plugged: bool) -> None:
-        subprocess.run(["ip", "link", "set", node, "up" if plugged else "down"], env={"PATH": _PATH}, check=True)
+        subprocess.run(
+            ["ip", "link", "set", node, "up" if plugged else "down"], env={"PATH": _PATH}, check=True
+        )
 
     def _make_keys(self) -> None:
         for command in (
@@ -135,22 +144,10 @@ class Lab:
 @contextmanager
 def laboratory(folder: Path, *api_flags: str, nodes: int = 0, gpus: int = 0) -> Iterator[Lab]:
     """`gpus` are only numbers in each node's status, but the kubelets enforce them."""
-    cgroups = [group / f"muster-lab-{os.getpid()}" for group in _own_cgroups()]
+    cgroups = [group / f"muster-lab-{os.getpid()}" for group in own_cgroups()]
     with ExitStack() as stack:
-        stack.callback(_remove_cgroups, cgroups)
+        stack.callback(remove_cgroups, cgroups)
         lab = Lab(folder, stack.enter_context(sandbox(folder, _PATH)), api_flags)
         if nodes:
             lab.start_nodes(nodes, gpus, cgroups)
         yield lab
-
-
-def _own_cgroups() -> Iterator[Path]:
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        yield Path("/sys/fs/cgroup", controllers.removeprefix("name=") or "unified", path.lstrip("/"))
-
-
-def _remove_cgroups(cgroups: list[Path]) -> None:
-    for top in cgroups:
-        for group, _, _ in os.walk(top, topdown=False):
-            Path(group).rmdir()

@@ -36,7 +36,9 @@ def write_images(target: Path) -> None:
         _add(tar, "layer.tar", layer)
         manifest = []
         for number, (name, config) in enumerate(_CONFIGS.items()):
-            _add(tar, f"{number}.json", json.dumps(common | {"config": {"Env": variables, **config}}).encode())
+            _add(
+                tar, f"{number}.json", json.dumps(common | {"config": {"Env": variables, **config}}).encode()
+            )
             manifest.append({"Config": f"{number}.json", "RepoTags": [name], "Layers": ["layer.tar"]})
         _add(tar, "manifest.json", json.dumps(manifest).encode())
 

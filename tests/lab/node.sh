@@ -37,17 +37,7 @@ mount -t tmpfs tmpfs /run
 mount --bind lib /var/lib
 mount --bind log /var/log
 
-# Mounted afresh, these show only this node's links and cgroups.
-umount -R /sys
-mount -t sysfs -o ro sysfs /sys
-mount -t tmpfs tmpfs /sys/fs/cgroup
-while IFS=: read -r _ controllers _; do
-  case $controllers in
-    "") mount -m -t cgroup2 cgroup2 /sys/fs/cgroup/unified ;;
-    name=*) mount -m -t cgroup -o "none,$controllers" cgroup "/sys/fs/cgroup/${controllers#name=}" ;;
-    *) mount -m -t cgroup -o "$controllers" cgroup "/sys/fs/cgroup/$controllers" ;;
-  esac
-done </proc/self/cgroup
+bash "$(dirname "$0")/remount.sh"
 
 # A kubelet would change these for the whole machine. It is shown plain files that hold what it wants.
 for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \

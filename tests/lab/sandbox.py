@@ -47,7 +47,10 @@ def sandbox(folder: Path, path: str) -> Iterator[Sandbox]:
     """Meanwhile this thread, and the threads and processes that it starts, are on the sandbox's network."""
     unshare = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
     with subprocess.Popen(
-        [*unshare, "bash", "-c", _FIRST_PROCESS], env={"PATH": path}, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [*unshare, "bash", "-c", _FIRST_PROCESS],
+        env={"PATH": path},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
     ) as first:
         assert first.stdin and first.stdout and first.stdout.readline(), "the namespaces could not be made"
         inside = Sandbox(folder, path, first.pid)
@@ -62,12 +65,30 @@ def sandbox(folder: Path, path: str) -> Iterator[Sandbox]:
                     process.wait()
 
 
+def why_no_sandbox() -> str | None:
+    if os.geteuid() or subprocess.call(["unshare", "--net", "--mount", "true"], stderr=subprocess.DEVNULL):
+        return "root, with the right to make namespaces"
+    return None if Path("/sys/fs/cgroup/memory").is_dir() else "cgroup v1"
+
+
 def poll(condition: Callable[[], object], what: str, seconds: float = 120) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s for {what}")
         time.sleep(0.2)
+
+
+def own_cgroups() -> Iterator[Path]:
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        yield Path("/sys/fs/cgroup", controllers.removeprefix("name=") or "unified", path.lstrip("/"))
+
+
+def remove_cgroups(cgroups: list[Path]) -> None:
+    for top in cgroups:
+        for group, _, _ in os.walk(top, topdown=False):
+            Path(group).rmdir()
 
 
 def _join_network(descriptor: int) -> None:

@@ -9,6 +9,7 @@ from django.core.management import BaseCommand, CommandParser
 
 from controlplane.embedded.up import Embedded, Options
 from muster import units
+from muster.agent.drivers.container.engine import ENGINES
 from scheduler.core import POLICIES
 
 DEMO_NODES, DEMO_GPUS = 4, 2
@@ -40,6 +41,7 @@ class Command(BaseCommand):
         add("--cpus", metavar="N", type=_explained(units.parse_milli), help="CPUs a node")
         add("--memory", metavar="Q", type=_explained(units.parse_memory), help="memory a node, such as 16Gi")
         add("--shared", metavar="DIR", type=lambda text: Path(text).absolute(), help="folder for checkpoints")
+        add("--containers", choices=ENGINES, help="run the jobs that have an image with this")
         add("--policy", choices=POLICIES, default=settings.MUSTER_POLICY, help="(default: %(default)s)")
         add("--demo", action="store_true", help=f"run a small training job, by default on {DEMO_NODES} nodes")
 

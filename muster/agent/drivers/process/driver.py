@@ -133,9 +133,16 @@ class ProcessDriver:
         self._verdicts[key] = Status(stage=Stage.REFUSED, refusal=refusal)
 
     def _start_supervisor(self, order: Order, folder: ReplicaFolder) -> None:
+        brief = self._first_brief(order, folder)
+        with self._briefing:
+            folder.write_brief(brief)
+        self._update_brief(folder)  # its order may have been withdrawn meanwhile
+        self._spawner.spawn(folder)
+
+    def _first_brief(self, order: Order, folder: ReplicaFolder) -> Brief:
         places = self._workspace.prepare(order.preparation, self._variables)
         folder.create()
-        brief = Brief(
+        return Brief(
             title=order.title,
             address=self._address,
             directory=str(places.directory),
@@ -145,10 +152,6 @@ class ProcessDriver:
             watch=order.watch,
             setup=self._setup(order.preparation, places, folder),
         )
-        with self._briefing:
-            folder.write_brief(brief)
-        self._update_brief(folder)  # its order may have been withdrawn meanwhile
-        self._spawner.spawn(folder)
 
     def _setup(self, preparation: Preparation, places: Places, folder: ReplicaFolder) -> Setup | None:
         if (wanted := preparation.environment) is None:

@@ -25,6 +25,19 @@ class Setup(Message):
     lock: str | None = None  # a file, so that two replicas do not install into one place at once
 
 
+class EngineCommand(Message):
+    name: str
+    program: str
+    env: dict[str, str]
+
+
+class Containment(Message):
+    engine: EngineCommand
+    create: list[str]  # the arguments that make the container
+    entrypoint: list[str]  # what goes before the launch's command
+    prelude: str
+
+
 class Brief(Message):
     version: int = 1
     title: str
@@ -35,6 +48,7 @@ class Brief(Message):
     termination: Stop
     watch: Watch
     setup: Setup | None = None
+    container: Containment | None = None
     launch: Launch | None = None
     stop: Stop | None = None
 

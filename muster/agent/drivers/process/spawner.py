@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from muster.agent.drivers.container.supervisor import ContainerSupervisor
 from muster.agent.drivers.process.folder import ReplicaFolder
 from muster.agent.drivers.process.supervisor import Supervisor
 
@@ -79,7 +80,8 @@ def _become_supervisor(folder: ReplicaFolder) -> None:
         os.dup2(nowhere, 0)
         os.dup2(nowhere, 1)
         os.dup2(os.open(folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
-        Supervisor(folder).run()
+        containment = (brief := folder.read_brief()) and brief.container
+        (ContainerSupervisor(folder, containment) if containment else Supervisor(folder)).run()
     except BaseException:
         traceback.print_exc()
     finally:

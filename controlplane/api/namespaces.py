@@ -1,0 +1,38 @@
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from rest_framework import mixins, serializers
+
+from controlplane.accounts.models import User
+from controlplane.api.base import ApiViewSet, IsAdmin
+from jobs.models import Queue
+from scheduler.actions.namespaces import map_namespace, unmap_namespace
+from scheduler.models import Namespace
+
+
+class NamespaceSerializer(serializers.ModelSerializer[Namespace]):
+    queue = serializers.SlugRelatedField("name", queryset=Queue.objects.all())
+    owner = serializers.SlugRelatedField("username", queryset=User.objects.all())
+
+    class Meta:
+        model = Namespace
+        fields = ["id", "token_name", "name", "queue", "owner"]
+
+
+class NamespaceViewSet(mixins.ListModelMixin, mixins.CreateModelMixin, mixins.DestroyModelMixin, ApiViewSet):
+    """The Kubernetes namespaces whose Kubeflow resources are submitted as jobs."""
+
+    queryset = Namespace.objects.select_related("queue", "owner")
+    serializer_class = NamespaceSerializer
+
+    def get_permissions(self) -> list[Any]:
+        return [*super().get_permissions(), IsAdmin()]
+
+    def perform_create(self, serializer: Any) -> None:
+        try:
+            serializer.instance = map_namespace(Namespace(**serializer.validated_data), actor=self.actor)
+        except ValidationError as error:
+            raise serializers.ValidationError(error.message_dict) from None
+
+    def perform_destroy(self, instance: Any) -> None:
+        unmap_namespace(instance, actor=self.actor)

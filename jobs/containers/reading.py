@@ -1,0 +1,15 @@
+"""A cursor over a role's pod template. Reading through it turns a wrong shape into an error with a path."""
+
+from collections.abc import Iterator
+
+from jobs.manifests.fields import Fields
+from jobs.spec.schema import JobSpec
+
+
+def template_of(spec: JobSpec, role: str) -> Fields:
+    return Fields(spec.roles[role].pod_template, f"roles.{role}.pod_template")
+
+
+def containers_of(pod: Fields) -> Iterator[Fields]:
+    yield from pod.sections("initContainers")
+    yield from pod.sections("containers")

@@ -1,0 +1,33 @@
+"""Puts together the agent that serves a Kubernetes cluster."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from muster.agent.agent import Agent
+from muster.agent.connection import Connection
+from muster.agent.drivers.kubernetes.api import Api
+from muster.agent.drivers.kubernetes.driver import KubernetesDriver
+from muster.agent.drivers.kubernetes.errands import ClusterErrands
+from muster.agent.drivers.kubernetes.operator import Operator
+from muster.agent.drivers.kubernetes.settings import Settings
+from muster.home import claim
+from muster.protocol import Store
+
+
+@contextmanager
+def cluster_agent(api: Api, settings: Settings, url: str, token: str) -> Iterator[Agent]:
+    with claim(settings.state, "Another agent", "stop it, or give this one its own --name"):
+        # Its identity follows from the cluster's, so it survives the loss of its state.
+        cluster = api.get("/api/v1/namespaces/kube-system")["metadata"]["uid"]
+        connection = Connection(url, token, _key(cluster, settings.name))
+        store = Store(id=_key(cluster, settings.store or ""), path=settings.store or "")
+        driver = KubernetesDriver(api, settings, store, connection.download)
+        agent = Agent(connection, driver, ClusterErrands(store, settings, connection.answer))
+        driver.start()
+        Operator(api, connection, settings.namespaces, driver.stopping).start(agent.joined)
+        yield agent
+
+
+def _key(*parts: str) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

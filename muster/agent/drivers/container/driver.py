@@ -1,0 +1,123 @@
+import hashlib
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from muster.agent.drivers import kit
+from muster.agent.drivers.container.engine import Engine
+from muster.agent.drivers.container.supervisor import LAUNCH_SCRIPT, container_name
+from muster.agent.drivers.process import tree
+from muster.agent.drivers.process.driver import ProcessDriver
+from muster.agent.drivers.process.folder import Brief, Containment, ReplicaFolder, Status
+from muster.agent.drivers.process.program import JobFaultError
+from muster.agent.drivers.process.workspace import Download
+from muster.agent.network import Network
+from muster.protocol import Container, HostMount, Inventory, Launch, Order, Preparation, Stage
+
+
+class ContainerDriver(ProcessDriver):
+    """A container has a folder and a supervisor as a process does, so it is logged and adopted alike."""
+
+    def __init__(
+        self,
+        state: Path,
+        inventory: Inventory,
+        network: Network,
+        download: Download,
+        passed: Sequence[str],
+        engine: Engine,
+    ) -> None:
+        super().__init__(state, inventory, network, download, passed)
+        self._engine, self._kit = engine, _install_kit(state)
+        self._defaults = kit.DEFAULTS | network.variables
+        self._real_gpus = {gpu.uuid for node in inventory.nodes for gpu in node.devices if not gpu.simulated}
+        self._removals: dict[str, threading.Thread] = {}
+
+    def forget(self, key: str) -> None:
+        super().forget(key)
+        self._removals.pop(key, None)
+
+    def _first_brief(self, order: Order, folder: ReplicaFolder) -> Brief:
+        if (container := order.container) is None:
+            return super()._first_brief(order, folder)
+        # Its programs and paths are in the image, where they cannot be checked from here.
+        wanted = order.preparation
+        on_host = Preparation(folder=wanted.folder, code=wanted.code, resume_from=wanted.resume_from)
+        brief = super()._first_brief(order.model_copy(update={"preparation": on_host}), folder)
+        entrypoint = self._engine.command_for(container)
+        workdir = kit.CODE if wanted.code else wanted.workdir
+        flags = [
+            *self._engine.flags_for(
+                container,
+                self._mounts(container, brief, folder, has_code=wanted.code is not None),
+                [uuid for uuid in container.devices if uuid in self._real_gpus],
+            ),
+            f"--env={tree.MARKER}={folder.key}",
+            f"--env={kit.PRELUDE}=. {kit.REPORTS}/{LAUNCH_SCRIPT}",
+            *([f"--workdir={workdir}"] if workdir else []),
+        ]
+        create = [
+            f"--name={container_name(folder)}",
+            *flags,
+            f"--entrypoint={kit.KEEPER[0]}",
+            container.image,
+        ]
+        containment = Containment(
+            engine=self._engine.command,
+            create=[*create, *kit.KEEPER[1:], "run"],
+            entrypoint=entrypoint,
+            prelude=kit.prelude(wanted),
+        )
+        return brief.model_copy(update={"container": containment})
+
+    def _mounts(
+        self, container: Container, brief: Brief, folder: ReplicaFolder, *, has_code: bool
+    ) -> list[HostMount]:
+        for mount in container.mounts:
+            if not Path(mount.source).exists():  # Docker would make it, as root
+                raise JobFaultError(f"{mount.source[:500]}, which it mounts, does not exist there")
+        kept = str(Path(brief.checkpoint_dir).parent)
+        writable = {kept: kept, str(folder.reports): kit.REPORTS} | (
+            {brief.directory: kit.CODE} if has_code else {}
+        )
+        return [
+            *container.mounts,
+            HostMount(source=str(self._kit), path=kit.KIT, read_only=True),
+            *(HostMount(source=source, path=path, read_only=False) for source, path in writable.items()),
+        ]
+
+    def _on_this_host(self, launch: Launch, folder: ReplicaFolder, brief: Brief) -> Launch:
+        if brief.container is None:
+            return super()._on_this_host(launch, folder, brief)
+        return launch.model_copy(
+            update={"env": self._defaults | launch.env | {"MUSTER_REPORT_DIR": kit.REPORTS}}
+        )
+
+    def _status(self, folder: ReplicaFolder) -> Status:
+        """A container can outlive its supervisor. Its devices are not free until it has been removed."""
+        status = super()._status(folder)
+        if status.stage != Stage.VANISHED or not (brief := folder.read_brief()) or not brief.container:
+            return status
+        if folder.key not in self._removals:
+            self._removals[folder.key] = threading.Thread(target=self._remove, args=(folder,), daemon=True)
+            self._removals[folder.key].start()
+        if self._removals[folder.key].is_alive():
+            return folder.read_status() or Status(stage=Stage.PREPARING)
+        return status
+
+    def _remove(self, folder: ReplicaFolder) -> None:
+        self._engine.remove(container_name(folder))
+
+
+def _install_kit(state: Path) -> Path:
+    """Each version has its own folder: containers outlive upgrades."""
+    files = kit.kit_files()
+    target = state / "kit" / hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
+    if not target.exists():
+        target.parent.mkdir(exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=target.parent))
+        for name, data in files.items():
+            (draft / name).write_bytes(data)
+        draft.rename(target)
+    return target

@@ -1,0 +1,126 @@
+"""Podman or Docker, through the command line that they share."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+from muster.agent.drivers.process.environment import inherited_variables
+from muster.agent.drivers.process.folder import EngineCommand
+from muster.agent.drivers.process.program import JobFaultError
+from muster.errors import MusterError, RefusedError
+from muster.protocol import Container, HostMount
+
+ENGINES = ("podman", "docker")
+CANNOT_CREATE = 125
+ANSWER_SECONDS = 60.0
+PULL_SECONDS = 3600.0
+USUAL_SHARED_MEMORY = 1 << 30
+_ENGINES_OWN = ("XDG_*", "DBUS_SESSION_BUS_ADDRESS", "CONTAINERS_*", "DOCKER_*", "REGISTRY_AUTH_FILE")
+_NO_SUCH_IMAGE = re.compile(
+    r"not found|denied|nauthorized|manifest unknown|invalid reference|did not resolve"
+)
+
+
+class EngineError(MusterError):
+    pass
+
+
+class Engine:
+    def __init__(self, command: EngineCommand) -> None:
+        self.command = command
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        if name not in ENGINES:
+            raise RefusedError(f"--containers must be {' or '.join(ENGINES)}.")
+        if not (program := shutil.which(name)):
+            raise RefusedError(f"--containers {name}: there is no such program on the PATH.")
+        engine = cls(EngineCommand(name=name, program=program, env=inherited_variables(_ENGINES_OWN)))
+        try:
+            engine.run("info")
+        except EngineError as error:
+            raise RefusedError(f"{name} does not work for this account: {error}") from None
+        return engine
+
+    def run(self, *arguments: str, seconds: float = ANSWER_SECONDS) -> str:
+        try:
+            done = subprocess.run(
+                [self.command.program, *arguments],
+                env=self.command.env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=seconds,
+            )
+        except (subprocess.TimeoutExpired, OSError) as error:
+            raise EngineError(
+                f"`{self.command.name} {arguments[0]}` did not finish ({type(error).__name__})"
+            ) from None
+        if done.returncode:
+            raise EngineError(done.stderr.strip().rpartition("\n")[2].replace("\0", " ")[-900:])
+        return done.stdout
+
+    def command_for(self, container: Container) -> list[str]:
+        """What its command must follow, which comes from the image. Pulls that if it is not here."""
+        try:
+            inspected = self.run("image", "inspect", container.image)
+        except EngineError:
+            self._pull(container.image)
+            inspected = self.run("image", "inspect", container.image)
+        if not container.follows_entrypoint:
+            return []
+        config = json.loads(inspected)[0].get("Config") or {}
+        words = [*(config.get("Entrypoint") or ()), *(() if container.command else config.get("Cmd") or ())]
+        if not (words or container.command):
+            raise JobFaultError(
+                f"{container.image} has no entrypoint; give the role a command", CANNOT_CREATE
+            )
+        return words
+
+    def flags_for(self, container: Container, mounts: Sequence[HostMount], gpus: Sequence[str]) -> list[str]:
+        is_podman = self.command.name == "podman"
+        flags = [
+            "--network=host",  # where its ports are held
+            "--log-driver=none",
+            "--security-opt=no-new-privileges",
+            # Else SELinux would keep it from its mounts, and a shared store must not be relabelled.
+            "--security-opt=label=disable",
+            # Either way, what it writes belongs to the agent's account.
+            "--user=0:0" if is_podman else f"--user={os.getuid()}:{os.getgid()}",
+            f"--shm-size={container.shared_memory or container.memory or USUAL_SHARED_MEMORY}",
+            *(
+                f"--volume={mount.source}:{mount.path}:{'ro' if mount.read_only else 'rw'}"
+                for mount in mounts
+            ),
+        ]
+        if container.cpu_milli:
+            flags.append(f"--cpus={max(container.cpu_milli / 1000, 0.01)}")  # the kernel's least
+        if container.memory:
+            flags += [f"--memory={container.memory}", f"--memory-swap={container.memory}"]
+        if not gpus:
+            return [*flags, "--env=NVIDIA_VISIBLE_DEVICES=void"]
+        if is_podman:
+            return [*flags, *(f"--device=nvidia.com/gpu={uuid}" for uuid in gpus)]
+        return [*flags, f'--gpus="device={",".join(gpus)}"']  # Docker reads this as CSV
+
+    def remove(self, name: str) -> bool:
+        """Kills a container. Returns whether it is gone."""
+        at_once = ["--time=0"] if self.command.name == "podman" else []
+        with suppress(EngineError):
+            self.run("rm", "--force", "--volumes", *at_once, name)
+        with suppress(EngineError):
+            return not self.run("ps", "--all", "--quiet", f"--filter=name={name}").strip()
+        return False
+
+    def _pull(self, image: str) -> None:
+        try:
+            self.run("pull", "--quiet", image, seconds=PULL_SECONDS)
+        except EngineError as error:
+            if _NO_SUCH_IMAGE.search(str(error)):
+                raise JobFaultError(f"cannot pull {image}: {error}", CANNOT_CREATE) from None
+            raise EngineError(f"cannot pull {image}: {error}") from None

@@ -1,0 +1,97 @@
+"""A container's supervisor. Its child is the engine's client, attached; signals go through the keeper."""
+
+import re
+import shlex
+import time
+from contextlib import suppress
+
+from muster.agent.drivers import kit
+from muster.agent.drivers.container.engine import Engine, EngineError
+from muster.agent.drivers.process.folder import Containment, ReplicaFolder
+from muster.agent.drivers.process.supervisor import LOOK_SECONDS, Supervisor
+from muster.files import write_atomically
+from muster.protocol import Launch, Refusal, Stage, Stop
+
+# Variables and secrets go in by file. The client's arguments are public, and its environment steers it.
+LAUNCH_SCRIPT = ".launch"
+# For the client to pass on the last output and the exit code of a container that was killed.
+DETACH_SECONDS = 5.0
+
+
+def container_name(folder: ReplicaFolder) -> str:
+    return f"muster-{folder.key}"
+
+
+class ContainerSupervisor(Supervisor):
+    def __init__(self, folder: ReplicaFolder, containment: Containment) -> None:
+        super().__init__(folder)
+        self._containment, self._engine = containment, Engine(containment.engine)
+        self._name = container_name(folder)
+        self._exists = False
+
+    def run(self) -> None:
+        try:
+            self._engine.run("create", *self._containment.create)
+        except EngineError as error:
+            self._publish(stage=Stage.REFUSED, refusal=Refusal(message=f"cannot make its container: {error}"))
+            return
+        self._exists = True
+        super().run()
+        self._remove()
+
+    def _start(self, launch: Launch) -> bool:
+        lines = [
+            f"export {name}={shlex.quote(value)}"
+            for name, value in launch.env.items()
+            if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)  # a shell can hold no other
+        ]
+        lines += [
+            self._containment.prelude,
+            f"set -- {shlex.join([*self._containment.entrypoint, *launch.command])}",
+        ]
+        engine = self._containment.engine
+        try:
+            write_atomically(self._folder.reports / LAUNCH_SCRIPT, "\n".join(lines))
+        except OSError as error:
+            self._publish(
+                stage=Stage.REFUSED, refusal=Refusal(message=f"cannot write its variables ({error.strerror})")
+            )
+            return False
+        attach = [engine.program, "start", "--attach", self._name]
+        return super()._start(launch.model_copy(update={"command": attach, "env": engine.env}))
+
+    def _give_notice(self, stop: Stop) -> None:
+        began, is_given = time.monotonic(), False
+        # The grace is read afresh, because a forced cancel shortens it.
+        while (
+            self._is_running() and (left := began + (self._stop_order() or stop).grace - time.monotonic()) > 0
+        ):
+            is_given = is_given or self._ask_keeper("notice", stop.signal)  # it may not have started yet
+            self._wait(min(left, LOOK_SECONDS if is_given else 0.1))
+
+    def _dump_stacks(self) -> None:
+        self._ask_keeper("dump")
+        self._wait_for_exit(DETACH_SECONDS)
+
+    def _kill_tree(self) -> int:
+        """Under Docker, the container's processes are not in this tree."""
+        if self._is_running():
+            with suppress(EngineError):
+                self._engine.run("kill", self._name)
+            self._wait_for_exit(DETACH_SECONDS)
+        self._remove()
+        return super()._kill_tree()
+
+    def _ask_keeper(self, *arguments: str) -> bool:
+        """Detached, so that the container's output goes on being read."""
+        try:
+            self._engine.run("exec", "--detach", self._name, *kit.KEEPER, *arguments)
+        except EngineError:
+            return False
+        return True
+
+    def _remove(self) -> None:
+        """Its devices are not free before this."""
+        while self._exists and not self._engine.remove(self._name):
+            self._wait(1)
+        self._exists = False

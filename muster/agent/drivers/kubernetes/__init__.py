@@ -1,0 +1,1 @@
+"""Runs replicas as pods, bound to the nodes that Muster has planned."""

@@ -1,0 +1,114 @@
+"""The requests that make, release, stop and retire pods. Any of them may be made twice."""
+
+import re
+from datetime import UTC, datetime
+
+from muster.agent.drivers import kit
+from muster.agent.drivers.kubernetes import kubeshare
+from muster.agent.drivers.kubernetes import pod as marks
+from muster.agent.drivers.kubernetes.api import Api, KubernetesError, collection, tolerating
+from muster.agent.drivers.kubernetes.manifests import pod_manifest, pod_names, secret_manifest
+from muster.agent.drivers.kubernetes.nodes import Nodes
+from muster.agent.drivers.kubernetes.pod import Pod
+from muster.agent.drivers.kubernetes.settings import Settings
+from muster.agent.drivers.kubernetes.supplies import Supplies
+from muster.protocol import Container, Launch, Order
+
+_CANNOT_MOUNT = re.compile(r"not found|is not bound|type check failed|non-existent")
+
+
+class Pods:
+    def __init__(self, api: Api, settings: Settings, nodes: Nodes, supplies: Supplies) -> None:
+        self._api, self._settings, self._nodes, self._supplies = api, settings, nodes, supplies
+
+    def create(self, order: Order, container: Container) -> Pod | None:
+        """None for a fraction of a GPU, whose pod KubeShare will make."""
+        namespace = self._namespace(container)
+        self._supplies.install_kit(namespace)
+        usual, unique = pod_names(order.key, container)
+        if container.gpu_milli % 1000:
+            node = self._nodes.get(order.node)
+            memory = node.devices[0].memory if node and node.devices else 0
+            manifest = pod_manifest(order, container, unique, self._settings)
+            kubeshare.create_share_pod(self._api, namespace, manifest, container, memory)
+            return None
+        # The second try finds the name free, if a leftover had it.
+        for name in (usual, usual, unique):
+            path = collection(namespace, "pods")
+            with tolerating(409):
+                return Pod(self._api.create(path, pod_manifest(order, container, name, self._settings)))
+            with tolerating(404):
+                holder = Pod(self._api.get(f"{path}/{name}"))
+                if holder.label(marks.REPLICA) == order.key:
+                    return holder
+                if (
+                    holder.has_ended
+                    and holder.annotation(marks.RETIRED)
+                    and holder.label(marks.CLUSTER) == self._settings.name
+                ):
+                    self.delete(holder, grace=0)
+        raise KubernetesError(409, f"another pod is named {unique}")
+
+    def withdraw(self, order: Order, container: Container) -> None:
+        """For an order that has had no pod so far."""
+        if container.gpu_milli % 1000:
+            kubeshare.delete_share_pod(
+                self._api, self._namespace(container), pod_names(order.key, container)[1]
+            )
+
+    def guard(self, pod: Pod) -> None:
+        """Adds the finalizer, which KubeShare does not pass on."""
+        if marks.FINALIZER not in pod.metadata.get("finalizers", ()) and pod.kill_at is None:
+            self._patch(pod, finalizers=[marks.FINALIZER])
+
+    def release(self, pod: Pod, order: Order, container: Container, launch: Launch) -> None:
+        with tolerating(409):
+            self._api.create(
+                collection(pod.namespace, "secrets"), secret_manifest(pod, order, container, launch)
+            )
+        self._patch(pod, annotations={marks.RELEASED: _now()})
+
+    def nudge(self, pod: Pod) -> None:
+        """Any change makes the kubelet look at the pod at once."""
+        self._patch(pod, annotations={marks.NUDGED: _now()})
+
+    def dump_stacks(self, pod: Pod) -> None:
+        with tolerating(0):  # the container ends under the command
+            self._api.execute(pod.path, pod.main, [*kit.KEEPER, "dump"])
+
+    def delete(self, pod: Pod, grace: int) -> None:
+        self._disown(pod)
+        self._api.delete(pod.path, gracePeriodSeconds=grace, preconditions={"uid": pod.uid})
+
+    def retire(self, pod: Pod) -> None:
+        """Leaves only the pod itself, and that only if it ended unasked and its job keeps such pods."""
+        self._api.delete(f"{collection(pod.namespace, 'secrets')}/{pod.annotation(marks.SECRET)}")
+        self._disown(pod)
+        if pod.kill_at is None and (pod.annotation(marks.KEEP) != "true" or not pod.termination):
+            self.delete(pod, grace=1)
+        no_finalizer = {"$deleteFromPrimitiveList/finalizers": [marks.FINALIZER]}
+        self._patch(pod, annotations={marks.RETIRED: _now()}, **no_finalizer)
+
+    def mount_failure(self, pod: Pod) -> str | None:
+        """The kubelet tells of these only in events."""
+        selector = f"involvedObject.uid={pod.uid},reason=FailedMount"
+        events = self._api.get(collection(pod.namespace, "events"), fieldSelector=selector)["items"]
+        return next(
+            (event["message"][:1000] for event in events if _CANNOT_MOUNT.search(event["message"])), None
+        )
+
+    def _namespace(self, container: Container) -> str:
+        owner = container.identity.owner
+        return owner.namespace if owner else self._settings.namespaces[0]
+
+    def _disown(self, pod: Pod) -> None:
+        if self._settings.kubeshare and pod.annotation(kubeshare.DEVICE_ID):
+            kubeshare.delete_share_pod(self._api, pod.namespace, pod.metadata["name"])
+
+    def _patch(self, pod: Pod, **metadata: object) -> None:
+        with tolerating(404, 422):  # it has gone, or another has its name
+            self._api.patch(pod.path, {"metadata": {"uid": pod.uid, **metadata}})
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat()

@@ -1,0 +1,107 @@
+"""A gang that spans both nodes, through everything that can interrupt it."""
+
+import shutil
+
+import pytest
+
+from tests.support.containers import LOCKSTEP, PYTHON_MOUNTS, await_steps, finish
+from tests.support.kubernetes import NAMESPACE
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def train(cluster, tmp_path):
+    shutil.copy(LOCKSTEP, tmp_path)
+
+    def start(gpu=2, **fields):
+        # The `echo` keeps the shell between the kubelet and the trainer.
+        command, role = (
+            "python lockstep.py; code=$?; echo left with $code; exit $code",
+            {"mounts": PYTHON_MOUNTS},
+        )
+        job = cluster.run(command, 2, gpu, role, checkpoints=True, code=cluster.upload(tmp_path), **fields)
+        await_steps(cluster, job, attempt=1)
+        return job
+
+    return start
+
+
+def test_a_gang_is_preempted_evicted_and_drained_and_repeats_no_step(cluster, train):
+    job = train(name="mnist")
+    assert sorted(cluster.nodes_of(job)) == ["node1", "node2"]
+    assert [pod["metadata"]["name"] for pod in cluster.pods(job)] == ["mnist-worker-0", "mnist-worker-1"]
+    wait_until(lambda: cluster.client.attempts(job)[0]["step"], "its steps to be reported")
+
+    urgent = cluster.run("echo urgent", gpu=1, priority=1)
+    cluster.await_state(urgent, "succeeded")
+    await_steps(cluster, job, attempt=2)
+
+    eviction = '{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "mnist-worker-1"}}'
+    path = f"/api/v1/namespaces/{NAMESPACE}/pods/mnist-worker-1/eviction"
+    cluster.lab.kubectl("create", f"--raw={path}", "--filename=-", stdin=eviction)
+    await_steps(cluster, job, attempt=3)
+
+    cluster.lab.kubectl("drain", "node1", "--force", "--delete-emptydir-data")
+    wait_until(lambda: "cordoned on 1" in cluster.client.job(job)["reason"], "it to wait for the node")
+    cluster.lab.kubectl("uncordon", "node1")
+    await_steps(cluster, job, attempt=4)
+
+    finish(cluster, job)
+    assert cluster.outcomes(job) == ["preempted", "preempted", "preempted", "succeeded"]
+    preemptions = cluster.client.preemptions(job=job)[::-1]
+    assert [(each["cause"], each["lost_steps"]) for each in preemptions] == [
+        ("priority", 0),
+        ("eviction", 0),
+        ("eviction", 0),
+    ]
+    assert cluster.logs(job).count("left with 42") == 6
+    assert "muster-report" not in cluster.logs(job)
+    assert [file["path"] for file in cluster.client.outputs(job)["results"]] == ["finish"]
+
+    setup = "export FOUND=$(cat $MUSTER_CHECKPOINT_DIR/*/1.json | grep -c total)"
+    heir = cluster.run("echo found $FOUND", checkpoints=True, resume_from=job, setup=setup)
+    cluster.await_state(heir, "succeeded")
+    assert cluster.logs(heir) == "found 1\n"
+
+
+def test_killing_the_agent_or_the_api_server_restarts_nothing(cluster, train):
+    job = train()
+    pods = [pod["metadata"]["uid"] for pod in cluster.pods(job)]
+
+    for with_its_state in (False, True):
+        cluster.kill_agent(with_its_state=with_its_state)
+        cluster.start_agent()
+        cluster.await_log(job, "step ", count=cluster.logs(job).count("step ") + 10)
+    cluster.lab.kill_api_server()
+    cluster.lab.start_api_server()
+    cluster.await_log(job, "step ", count=cluster.logs(job).count("step ") + 10)
+
+    finish(cluster, job)
+    assert cluster.outcomes(job) == ["succeeded"]
+    assert [pod["metadata"]["uid"] for pod in cluster.pods(job)] == pods
+    cluster.lab.await_nodes()
+
+
+def test_a_lost_node_costs_no_retry(cluster):
+    # Kubernetes waits five minutes for a node, unless the pod says otherwise.
+    patience = {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute", "tolerationSeconds": 1}
+    role = {"pod_template": {"spec": {"tolerations": [patience]}}}
+    job = cluster.run(
+        "echo up; [ $MUSTER_ATTEMPT = 2 ] || sleep 600", gpu=1, role=role, termination={"grace": 1}
+    )
+    cluster.await_log(job, "up")
+    (lost,) = cluster.nodes_of(job)
+
+    cluster.lab.set_cable(lost, plugged=False)
+    try:
+        cluster.await_state(job, "succeeded")
+        assert cluster.outcomes(job) == ["preempted", "succeeded"]
+        assert cluster.nodes_of(job) != [lost]
+        # Its pod may well be running still, so its GPU is not offered.
+        assert (cluster.node(lost)["status"], cluster.node(lost)["foreign"]["gpu"]) == ("unreachable", 1)
+    finally:
+        cluster.lab.set_cable(lost, plugged=True)
+        cluster.lab.await_nodes()
+    wait_until(
+        lambda: (cluster.node(lost)["status"], cluster.node(lost)["foreign"]["gpu"]) == ("ready", 0), lost
+    )

@@ -1,0 +1,51 @@
+"""What the tests of Kubernetes and of Podman share."""
+
+from pathlib import Path
+
+from muster.workdir import select
+from tests.lab.images import PLAIN, PYTHON_FOLDERS
+from tests.support.cluster import Cluster
+from tests.support.training import final_line, steps_in
+from tests.support.waiting import wait_until
+
+LOCKSTEP = Path(__file__).with_name("lockstep.py")
+PYTHON_RIGHTS = [f"host-path-ro:{folder}" for folder in PYTHON_FOLDERS]
+PYTHON_MOUNTS = [{"host_path": folder, "path": folder, "read_only": True} for folder in PYTHON_FOLDERS]
+
+
+def container_spec(command, replicas=1, gpu=0, role=None, **fields):
+    worker = {"image": PLAIN, "command": command, "replicas": replicas, "resources": {"gpu": gpu}}
+    return {"roles": {"worker": worker | (role or {})}, **fields}
+
+
+class ContainerCluster(Cluster):
+    def __init__(self, folder, **variables):
+        super().__init__(folder, **variables)
+        self.store = folder / "store"
+        self.store.mkdir()
+
+    def grant(self, *rights):
+        self.client.change_queue("default", container_rights=[*PYTHON_RIGHTS, *rights])
+
+    def run(self, *arguments, **options):
+        return self.client.submit(container_spec(*arguments, **options))["id"]
+
+    def upload(self, folder):
+        return self.client.upload(select(folder))
+
+    def output_folder(self, job):
+        return next(self.store.glob(f"jobs/{job}-*/output"))
+
+
+def await_steps(cluster, job, attempt):
+    wait_until(lambda: len(cluster.outcomes(job)) >= attempt, f"attempt {attempt}", timeout=120)
+    cluster.await_log(job, "step ", count=3, attempt=attempt, index=1)
+
+
+def finish(cluster, job):
+    """Checks that no step was repeated or left out, in the logs or in the sum."""
+    (cluster.output_folder(job) / "finish").touch()
+    cluster.await_state(job, "succeeded")
+    steps = steps_in(cluster.logs(job, index=0))
+    assert steps == steps_in(cluster.logs(job, index=1)) == list(range(len(steps)))
+    assert final_line(cluster.logs(job), 2) == f"FINAL steps={len(steps)} total={2 * sum(steps)}"
