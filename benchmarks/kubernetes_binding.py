@@ -142,7 +142,9 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=3000)
-    parser.add_argument("--gangs", type=int, nargs="+", default=[100, 8], help="pods in each of Muster's jobs")
+    parser.add_argument(
+        "--gangs", type=int, nargs="+", default=[100, 8], help="pods in each of Muster's jobs"
+    )
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     if lacking := missing():
@@ -154,7 +156,9 @@ def main() -> None:
         api, kubeconfig = Api(), lab.agent_kubeconfig()
         in_threads(partial(add_node, api), range(options.nodes))
         rivals = {"kube-scheduler": partial(kube_scheduler, lab, api)}
-        rivals |= {f"Muster, gangs of {gang}": partial(muster, lab, kubeconfig, gang) for gang in options.gangs}
+        rivals |= {
+            f"Muster, gangs of {gang}": partial(muster, lab, kubeconfig, gang) for gang in options.gangs
+        }
         runs: dict[str, list[dict[str, float]]] = {name: [] for name in rivals}
         for _ in range(options.runs):
             for name, rival in rivals.items():
@@ -163,11 +167,16 @@ def main() -> None:
                 print(name, runs[name][-1], file=sys.stderr)
                 remove_pods(api)
     medians = {
-        name: {key: statistics.median(run[key] for run in each) for key in each[0]} for name, each in runs.items()
+        name: {key: statistics.median(run[key] for run in each) for key in each[0]}
+        for name, each in runs.items()
     }
     for figures in medians.values():
         figures["ratio"] = medians["kube-scheduler"]["seconds"] / figures["seconds"]
-    print(json.dumps({name: {k: round(v, 2) for k, v in each.items()} for name, each in medians.items()}, indent=2))
+    print(
+        json.dumps(
+            {name: {k: round(v, 2) for k, v in each.items()} for name, each in medians.items()}, indent=2
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -376,6 +376,7 @@ class Desired(Message):
 
     digest: str
     orders: list[Order]
+    unchanged: list[str] = []  # the keys of more orders, which are as they were at the digest it gave
     errands: list[Errand] = []
 
 

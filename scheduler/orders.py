@@ -18,6 +18,8 @@ from scheduler.models import Agent, Placement
 
 # When a job has succeeded, how long its other trainers get to write their last results.
 FINISHING_SECONDS = 10.0
+# By agent, so that one with thousands of replicas is sent only what is new. Without it, all is sent.
+_last_sent: dict[int, tuple[str, frozenset[tuple[str, str, float | None]]]] = {}
 
 
 def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
@@ -30,16 +32,20 @@ def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
     digest = hashlib.sha256(repr([shape, [errand.key for errand in errands]]).encode()).hexdigest()[:32]
     if digest == known_digest:
         return None
-    replicas = list(
-        mine.filter(pk__in=[pk for pk, *_ in rows]).select_related("placement").order_by("attempt", "pk")
+    sent_digest, sent = _last_sent.get(agent.pk, ("", frozenset()))
+    unchanged = {entry[0] for entry in shape if entry in sent} if sent_digest == known_digest else set()
+    _last_sent[agent.pk] = digest, frozenset(shape)
+    changed = Replica.objects.filter(
+        pk__in=[pk for pk, key, *_ in rows if key not in unchanged], state__in=LIVE_REPLICA_STATES
     )
+    replicas = list(changed.select_related("placement").order_by("attempt", "pk"))
     attempts = Attempt.objects.select_related("job__queue", "job__resource").in_bulk(
         {replica.attempt_id for replica in replicas}
     )
     orders = []
     for attempt_id, group in groupby(replicas, key=lambda replica: replica.attempt_id):
         orders += _orders(attempts[attempt_id], list(group))
-    return Desired(digest=digest, orders=orders, errands=errands)
+    return Desired(digest=digest, orders=orders, unchanged=list(unchanged), errands=errands)
 
 
 def may_download(agent: Agent, digest: str) -> bool:

@@ -33,6 +33,7 @@ from scheduler.models import Blame, Device, DeviceShare, Node, NodeState, Placem
 
 # Beyond its grace, how long a replica may take to go before the scheduler stops counting on its room.
 OVERDUE_SECONDS = 30.0
+LEAST_SAMPLE = 16
 _PHASES: dict[str, Phase] = {
     JobState.QUEUED: Phase.WAITING,
     JobState.STARTING: Phase.RUNNING,
@@ -86,12 +87,19 @@ def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
 
 
 def why_it_never_fits(job: Job, roles: Sequence[Role]) -> str | None:
-    return never_fits(job_view(job, roles), node_views(with_withheld=True))
+    """In a large cluster a few nodes usually show that it does fit, and the rest need not be read."""
+    view, sample = job_view(job, roles), max(sum(role.min for role in roles), LEAST_SAMPLE)
+    nodes = node_views(with_withheld=True, first=sample)
+    why = never_fits(view, nodes)
+    return never_fits(view, node_views(with_withheld=True)) if why and len(nodes) == sample else why
 
 
-def node_views(*, with_withheld: bool = False) -> tuple[NodeView, ...]:
+def node_views(*, with_withheld: bool = False, first: int | None = None) -> tuple[NodeView, ...]:
     devices = defaultdict(list)
+    nodes = list(Node.objects.known()[:first])
     usable = Device.objects.filter(present=True)
+    if first:
+        usable = usable.filter(node__in=nodes)
     if not with_withheld:
         # After an agent's nodes are renamed, a job may still be using the same GPU under its old node.
         elsewhere = DeviceShare.objects.filter(held=True).exclude(device__node__state=NodeState.READY)
@@ -113,7 +121,7 @@ def node_views(*, with_withheld: bool = False) -> tuple[NodeView, ...]:
             taints=frozenset(node.taints),
             rack=node.rack,
         )
-        for node in Node.objects.known()
+        for node in nodes
     )
 
 

@@ -119,14 +119,15 @@ class Agent:
             threading.Thread(target=self._poll, name="poll", daemon=True).start()
 
     def _poll(self) -> None:
-        digest, failures = "", 0
+        digest, orders, failures = "", dict[str, Order](), 0
         while not self._stopping.is_set():
             try:
                 if desired := self._connection.await_desired(digest):
                     if self._errands:
                         self._errands.take(desired.errands)
-                    self._apply(desired.orders)
-                    digest = desired.digest
+                    latest = [*(orders[key] for key in desired.unchanged), *desired.orders]
+                    self._apply(latest)
+                    digest, orders = desired.digest, {order.key: order for order in latest}
                 failures = 0
             except Exception as error:
                 if not isinstance(error, MusterError):
