@@ -1,7 +1,7 @@
 """Seconds from submission until 3,000 one-GPU pods are bound to 1,000 nodes: Muster, and kube-scheduler.
 
 They take turns on one real API server, whose nodes are only objects. Each has seen the nodes before the
-clock starts. kube-scheduler's pods are as small as pods can be, and eight threads create them.
+clock starts. kube-scheduler's pods are as small as pods can be. Eight threads submit to each.
 """
 
 import json
@@ -62,7 +62,8 @@ def kube_scheduler(lab: Lab, api: Api) -> Iterator[Submit]:
 
 @contextmanager
 def muster(lab: Lab, kubeconfig: Path, gang: int) -> Iterator[Submit]:
-    with local_muster("--nodes", "0") as (client, _), tempfile.TemporaryDirectory() as state:
+    with local_muster("--nodes", "0") as local, tempfile.TemporaryDirectory() as state:
+        client = local.client
         (token := lab.folder / "token").write_text(client.create_token("lab", agent=True)["token"])
         flags = ["--url", client.url, "--token-file", str(token), "--namespace", NAMESPACE, "--state", state]
         command = [sys.executable, "-m", "muster", "agent", "kubernetes", *flags]
@@ -74,7 +75,7 @@ def muster(lab: Lab, kubeconfig: Path, gang: int) -> Iterator[Submit]:
         def submit(pods: int) -> None:
             sizes = [min(gang, pods - first) for first in range(0, pods, gang)]
             specs = [spec(number, size) for number, size in enumerate(sizes)]
-            in_threads(client.submit, specs, threads=2)
+            in_threads(client.submit, specs)
 
         with subprocess.Popen(command, env={"KUBECONFIG": str(kubeconfig)}, stderr=subprocess.PIPE) as agent:
             try:
@@ -133,8 +134,8 @@ def remove_pods(api: Api) -> None:
     in_threads(remove, api.get(PODS)["items"])
 
 
-def in_threads(work: Callable[[Any], object], items: Iterable[Any], threads: int = THREADS) -> None:
-    with ThreadPoolExecutor(threads) as pool:
+def in_threads(work: Callable[[Any], object], items: Iterable[Any]) -> None:
+    with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(work, items))
 
 

@@ -47,7 +47,10 @@ def check_containers(spec: JobSpec, queue: Queue) -> None:
         check_rights(spec, role, queue.container_rights)
     if not roles or spec.wait_for_nodes:
         return
-    kinds = {tuple(each) for each in Node.objects.known().values_list("capabilities", flat=True)}
+    kinds = {
+        tuple(each)
+        for each in Node.objects.known().order_by().values_list("capabilities", flat=True).distinct()
+    }
     for role in roles:
         able = kinds
         for needed, (path, problem) in _needs(spec, role).items():

@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from jobs.audit import SCHEDULER
 from jobs.models import Attempt, Job
-from jobs.states import UNRELEASED_STATES, AttemptState, Goal, Outcome
+from jobs.states import UNRELEASED_STATES, AttemptState, Goal, Outcome, ReplicaState
 from muster.protocol import HEARTBEAT_SECONDS, LeaveCause
 from muster.units import about_duration, format_duration
 from scheduler.actions.expiry import expire, fail_if_overdue
@@ -34,8 +34,13 @@ def enforce_deadlines() -> None:
         _give_up_on_replicas()
     # A barrier's time-out waits until agents have had a chance to reach us again.
     overdue_before = heard.until if heard and heard.silent_before(HEARTBEAT_SECONDS) else None
+    held = live_replicas().filter(state__in=UNRELEASED_STATES)
+    # Hundreds of gangs may be pulling their images, with time in hand.
+    preparing = held.filter(
+        state=ReplicaState.PENDING, attempt__released_at=None, attempt__deadline__gt=timezone.now()
+    )
     for attempt_id in set(
-        live_replicas().filter(state__in=UNRELEASED_STATES).values_list("attempt", flat=True)
+        held.exclude(attempt__in=preparing.values("attempt")).values_list("attempt", flat=True)
     ):
         with alone(f"the deadlines of attempt {attempt_id}"):
             check_barrier(attempt_id, overdue_before=overdue_before)
