@@ -11,7 +11,7 @@ from jobs.spec.schema import Directory, Image
 from jobs.spec.values import Duration, Gpu, Label, Memory
 from muster.units import format_milli
 
-KEPT = "is kept with the pod template, but has no effect on a job that runs as a process"
+KEPT = "is kept with the pod template, for Kubernetes; it has no effect on a process"
 
 
 def read_pod(draft: Draft, role: str, template: Fields, main_container: str) -> dict[str, Any]:

@@ -56,6 +56,7 @@ def run(
     workdir: Annotated[
         Path | None, Option(help="Run in this directory of the nodes; upload nothing.")
     ] = None,
+    image: Annotated[str | None, Option(help="Run in this container image.")] = None,
     conda: Annotated[str | None, Option(metavar="NAME|PATH", help="Default: the one that is active.")] = None,
     venv: Annotated[str | None, Option(metavar="PATH", help="Default: the one that is active.")] = None,
     no_environment: Annotated[
@@ -87,9 +88,10 @@ def run(
 ) -> None:
     """Upload this directory, run a command on the cluster, and stream its logs."""
     size = _size(replicas)
-    inherits = not (conda or venv or no_environment)
+    inherits = not (conda or venv or image or no_environment)
     worker = {
         "replicas": size,
+        "image": image,
         # The caller's shell has had its turn at `$$` already.
         "command": command[0] if _is_script(command) else [word.replace("$$", "$$$$") for word in command],
         "env": _variables(env or [], CALLERS_ENVIRONMENT if inherits else ()),

@@ -9,7 +9,7 @@ import pytest
 
 from muster.transport import ApiError
 from tests.lab import podman as lab
-from tests.lab.images import GREETER
+from tests.lab.images import GREETER, PLAIN
 from tests.support.containers import LOCKSTEP, PYTHON_MOUNTS, ContainerCluster, await_steps, finish
 from tests.support.waiting import wait_until
 
@@ -105,6 +105,12 @@ def test_an_image_brings_its_entrypoint_and_a_role_without_one_is_a_process(clus
     for job, output in jobs.items():
         cluster.await_state(job, "succeeded")
         assert cluster.logs(job) == output
+
+
+def test_run_takes_an_image_in_place_of_the_callers_environment(cluster, tmp_path):
+    (tmp_path / "notes").write_text("uploaded\n")
+    done = cluster.cli("run", "--image", PLAIN, "--", "sh", "-c", "pwd; cat notes", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "/muster/code\nuploaded\n"), done.stderr
 
 
 def test_a_container_that_cannot_start_ends_its_job_with_the_cause(cluster):

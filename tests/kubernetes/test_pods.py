@@ -3,7 +3,7 @@
 import os
 
 from tests.lab.cluster import GPU
-from tests.lab.images import GREETER, PLAIN
+from tests.lab.images import GREETER, OTHER_SHELLS, PLAIN
 from tests.support.containers import PYTHON_MOUNTS
 from tests.support.kubernetes import NAMESPACE
 from tests.support.waiting import wait_until
@@ -91,21 +91,23 @@ def test_a_pod_template_and_native_fields_are_honoured(cluster, tmp_path):
 
 def test_the_notice_reaches_what_a_shell_runs_and_the_grace_is_kept(cluster):
     interrupted = "import time\ntry: print('up'); time.sleep(600)\nexcept KeyboardInterrupt: print('saved')"
-    piped = cluster.run(
-        f'python -c "{interrupted}" | tee /tmp/log', role=PYTHON, termination={"signal": "INT"}
-    )
+    pipeline = f'python -c "{interrupted}" | tee /tmp/log'
+    piped = [
+        cluster.run(pipeline, role=PYTHON | {"image": image}, termination={"signal": "INT"})
+        for image in (PLAIN, *OTHER_SHELLS)
+    ]
     deaf = cluster.run(
         "trap 'echo heard' TERM; echo up; while :; do sleep 0.1; done", termination={"grace": 3}
     )
     trainer = "trap 'echo saved; exit' TERM; echo up; sleep 600 & wait"
     behind_entrypoint = cluster.run(None, role={"image": GREETER, "args": ["you", "sh", "-c", trainer]})
-    for job in (piped, deaf, behind_entrypoint):
+    for job in (*piped, deaf, behind_entrypoint):
         cluster.await_log(job, "up")
         cluster.client.cancel(job)
-    for job in (piped, deaf, behind_entrypoint):
+    for job in (*piped, deaf, behind_entrypoint):
         cluster.await_state(job, "cancelled")
 
-    assert cluster.logs(piped) == "up\nsaved\n"
+    assert list(map(cluster.logs, piped)) == ["up\nsaved\n"] * 3
     assert cluster.logs(behind_entrypoint) == "hello you from rank 0\nup\nsaved\ndone\n"
     assert cluster.logs(deaf) == "up\nheard\n"
     assert cluster.client.attempts(deaf)[0]["replicas"][0]["exit_code"] == 137
@@ -147,6 +149,19 @@ def test_a_failure_stops_the_gang_and_pods_stay_by_its_clean_up_policy(cluster):
     assert cluster.kubectl("logs", cluster.pods(kept)[0]["metadata"]["name"]) == "broken\n"
 
 
+def test_an_mpi_launcher_gets_its_files_and_reaches_a_worker_on_the_host_network(cluster):
+    cluster.grant("host-network")
+    role = {"image": PLAIN, "pod_template": {"spec": {"hostNetwork": True}}, **PYTHON}
+    command = (
+        "cat $OMPI_MCA_orte_default_hostfile; $OMPI_MCA_plm_rsh_agent job-worker-0 'echo in $MUSTER_ROLE'"
+    )
+    job = cluster.client.submit(
+        {"framework": "mpi", "roles": {"launcher": role | {"command": command}, "worker": role}}
+    )["id"]
+    cluster.await_state(job, "succeeded")
+    assert cluster.logs(job, role="launcher") == "job-worker-0 slots=1\nin worker\n"
+
+
 def test_a_hung_job_leaves_its_stacks(cluster):
     script = """
 import time, muster_runtime
@@ -155,6 +170,6 @@ def stuck_here(): time.sleep(600)
 handler.run(time.sleep, 0)
 handler.run(stuck_here)
 """
-    job = cluster.run(["python", "-c", script], role=PYTHON, hang_timeout=1)
+    job = cluster.run(["python", "-c", script], role=PYTHON | {"image": "localhost/dash:1"}, hang_timeout=1)
     wait_until(lambda: "hung" in cluster.outcomes(job), "it to be found hung")
     assert "in stuck_here" in cluster.logs(job, attempt=1)

@@ -144,7 +144,7 @@ class Lab:
 @contextmanager
 def laboratory(folder: Path, *api_flags: str, nodes: int = 0, gpus: int = 0) -> Iterator[Lab]:
     """`gpus` are only numbers in each node's status, but the kubelets enforce them."""
-    cgroups = [group / f"muster-lab-{os.getpid()}" for group in own_cgroups()]
+    cgroups = [group / f"muster-{folder.name}-{os.getpid()}" for group in own_cgroups()]
     with ExitStack() as stack:
         stack.callback(remove_cgroups, cgroups)
         lab = Lab(folder, stack.enter_context(sandbox(folder, _PATH)), api_flags)

@@ -13,7 +13,10 @@ BUSYBOX = Path("/bin/busybox")
 PAUSE, PLAIN, GREETER = "localhost/pause:1", "localhost/plain:1", "localhost/greeter:1"
 # With these mounted from the host, the images can run this Python and its packages.
 PYTHON_FOLDERS = sorted({"/usr", sys.base_prefix, sys.prefix})
-_CONFIGS = {
+# And in these, /bin/sh is what it is in most real images.
+OTHER_SHELLS = {f"localhost/{shell}:1": f"/usr/bin/{shell}" for shell in ("dash", "bash")}
+_CONFIGS: dict[str, dict[str, list[str]]] = {
+    **{name: {} for name in OTHER_SHELLS},
     PAUSE: {"Entrypoint": ["/bin/sleep", "2147483647"]},
     PLAIN: {"Cmd": ["/bin/sh"]},
     GREETER: {
@@ -25,27 +28,28 @@ _CONFIGS = {
 
 def write_images(target: Path) -> None:
     """In the format of `docker save`."""
-    layer = _layer()
-    common = {
-        "os": "linux",
-        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
-    }
+    architecture = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
     variables = [f"PATH=/bin:{Path(sys.executable).parent}", "PYTHONPATH=/from/the/image"]
     with tarfile.open(target, "w") as tar:
-        _add(tar, "layer.tar", layer)
         manifest = []
         for number, (name, config) in enumerate(_CONFIGS.items()):
-            _add(
-                tar, f"{number}.json", json.dumps(common | {"config": {"Env": variables, **config}}).encode()
-            )
-            manifest.append({"Config": f"{number}.json", "RepoTags": [name], "Layers": ["layer.tar"]})
+            layer = _layer(OTHER_SHELLS.get(name, "busybox"))
+            image = {
+                "os": "linux",
+                "architecture": architecture,
+                "config": {"Env": variables, **config},
+                "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
+            }
+            _add(tar, f"{number}.tar", layer)
+            _add(tar, f"{number}.json", json.dumps(image).encode())
+            manifest.append({"Config": f"{number}.json", "RepoTags": [name], "Layers": [f"{number}.tar"]})
         _add(tar, "manifest.json", json.dumps(manifest).encode())
 
 
-def _layer() -> bytes:
+def _layer(shell: str) -> bytes:
     applets = set(subprocess.check_output([BUSYBOX, "--list"], text=True).split()) - {"busybox"}
     links = {f"bin/{applet}": "busybox" for applet in applets} | {"lib": "usr/lib", "lib64": "usr/lib64"}
+    links["bin/sh"] = shell
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
         for folder in ("bin", "etc", "tmp", "usr"):

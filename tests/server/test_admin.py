@@ -8,7 +8,7 @@ from django.forms.models import model_to_dict
 
 from controlplane.accounts.models import Token, TokenKind, User
 from jobs.models import Event, Job, Queue
-from scheduler.models import Device, Node
+from scheduler.models import Device, Namespace, Node
 from tests.support.pages import press, signed_in, text_of
 
 
@@ -51,7 +51,7 @@ def test_everything_can_be_opened_and_nothing_deleted(world, console):
     world.start()
     press(console, "/account/tokens/", name="laptop")
 
-    for model in admin.site._registry:
+    for model in admin.site._registry.keys() - {Namespace}:  # a mapping may be taken away
         url = url_of(model.objects.first())
         assert console.get(f"{url}change/").status_code == 200, model
         assert console.post(f"{url}delete/", {"post": "yes"}).status_code == 403, model

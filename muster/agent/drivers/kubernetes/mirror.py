@@ -101,7 +101,10 @@ class Mirror:
         if self._versions.get(uid) != version:
             self._versions[uid] = version
             item["metadata"].pop("managedFields", None)
-            self._changed(uid, item)
+            try:
+                self._changed(uid, item)
+            except Exception:  # one odd object must not hide the rest
+                logger.exception("Could not read %s in %s", item["metadata"]["name"], self._path)
 
     def _lose(self, uid: str) -> None:
         del self._versions[uid]

@@ -12,7 +12,8 @@ from muster.agent.progress import read_progress
 from muster.files import write_atomically
 
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(Z|[+-]\d\d:\d\d) ")
-_LONGEST_STAMP = 36
+# A shorter line is held back until it ends, so that the server sees any secret in it whole.
+LONG_LINE = 8192
 # The keeper's relay, which may land in the middle of one of the job's lines.
 _REPORT = b"\x1emuster-report "
 _LONGEST_REPORT = 1 << 16
@@ -43,7 +44,7 @@ class Transcript:
         *lines, self._pending = (self._pending + block).split(b"\n")
         output = [self._take(line + b"\n") for line in lines]
         # A progress bar may not end its line for hours.
-        if self._line is not None or len(self._pending) >= _LONGEST_STAMP:
+        if self._line is not None or len(self._pending) >= LONG_LINE:
             cut = self._pending.rfind(_REPORT[:1], -_LONGEST_REPORT)
             text, self._pending = (
                 (self._pending, b"") if cut < 0 else (self._pending[:cut], self._pending[cut:])
