@@ -1,4 +1,4 @@
-"""How many jobs a second `muster up` accepts and runs, on 4 local nodes with 8 slots; and how long `ps` takes."""
+"""How many jobs a second `muster up` accepts, and runs through 8 slots; and how long `ps` takes."""
 
 import json
 import os

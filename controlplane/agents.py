@@ -3,23 +3,27 @@
 import asyncio
 import logging
 import re
+import time
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
 from django.db import DatabaseError
+from django.db.models import QuerySet
 from pydantic import ValidationError
 
 from controlplane import bare
 from controlplane.accounts.authentication import bearer_secret
 from controlplane.accounts.models import Token, TokenKind
 from controlplane.bare import HttpError, Receive, Scope, Send, in_database
+from jobs.prepared import first, prepared
 from jobs.states import Conflict
 from jobs.uploads import upload_path
 from muster import protocol
 from scheduler.actions.inventory import NotYours
 from scheduler.doorbell import doorbell
 from scheduler.errands import receive_answer
+from scheduler.listening import note_beat
 from scheduler.models import Agent
 from scheduler.orders import desired_unless, may_download
 from scheduler.reports import known_stores, receive_logs, receive_report
@@ -27,11 +31,16 @@ from scheduler.resources import receive_resources
 
 MAX_BODY_BYTES = 32 << 20
 BLOCK = 1 << 20
+# By Authorization header: the token's name, and until when to believe it.
+_beating_tokens: dict[str, tuple[str, float]] = {}
 logger = logging.getLogger(__name__)
 
 
 async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
     try:
+        if (scope["method"], scope["path"]) == ("POST", f"{protocol.ROOT}beat"):
+            await _beat(scope, send)
+            return
         call = await in_database(_Call, scope, bare.limited(scope, receive, MAX_BODY_BYTES), send)
         routes = {
             ("GET", "stores"): call.stores,
@@ -57,20 +66,36 @@ async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
         raise HttpError(503, f"The server cannot store anything just now ({error}).") from None
 
 
+async def _beat(scope: Scope, send: Send) -> None:
+    """A beat reads and changes nothing but a time, so a token that was good a moment ago will do."""
+    authorization, now = bare.header(scope, "authorization"), time.monotonic()
+    name, until = _beating_tokens.get(authorization, ("", 0))
+    if now > until:
+        _beating_tokens.pop(authorization, None)
+        name = await in_database(_token_name, authorization)
+        _beating_tokens[authorization] = name, now + protocol.HEARTBEAT_SECONDS
+    note_beat(name, _key(scope))
+    await bare.reply(send, "")
+
+
+def _token_name(authorization: str) -> str:
+    if token := Token.objects.find(bearer_secret(authorization) or "", TokenKind.AGENT):
+        return token.name
+    raise HttpError(401, "That is not a valid agent token; make one with `muster token create NAME --agent`.")
+
+
+def _key(scope: Scope) -> str:
+    if not re.fullmatch("[0-9a-f]{32}", key := bare.header(scope, protocol.AGENT_HEADER)):
+        raise HttpError(400, f"The {protocol.AGENT_HEADER} header must hold the agent's id.")
+    return key
+
+
 class _Call:
     """One authenticated request. Making it reads the database."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        token = Token.objects.find(bearer_secret(bare.header(scope, "authorization")) or "", TokenKind.AGENT)
-        if token is None:
-            raise HttpError(
-                401, "That is not a valid agent token; make one with `muster token create NAME --agent`."
-            )
-        self._key = bare.header(scope, protocol.AGENT_HEADER)
-        if not re.fullmatch("[0-9a-f]{32}", self._key):
-            raise HttpError(400, f"The {protocol.AGENT_HEADER} header must hold the agent's id.")
-        self._token_name = token.name
-        self._known = Agent.objects.filter(key=self._key, token_name=token.name).first()
+        self._token_name, self._key = _token_name(bare.header(scope, "authorization")), _key(scope)
+        self._known = first(_agent(self._key, self._token_name))
         self._query = dict(parse_qsl(scope["query_string"].decode("latin-1").replace("%00", "")))
         self._receive, self._send = receive, send
 
@@ -126,3 +151,8 @@ class _Call:
 
     async def _reply(self, message: Any) -> None:
         await bare.reply(self._send, message.model_dump_json() if message else "")
+
+
+@prepared
+def _agent(key: str, token_name: str) -> QuerySet[Agent]:
+    return Agent.objects.filter(key=key, token_name=token_name)

@@ -2,11 +2,11 @@
 
 import os
 
-from django.core.asgi import get_asgi_application
+import django
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "controlplane.settings")
-_django = get_asgi_application()
+django.setup(set_prefix=False)
 
 from controlplane.gateway import Gateway  # noqa: E402 (it imports models, so Django must be set up first)
 
-application = Gateway(_django)
+application = Gateway()

@@ -1,17 +1,21 @@
 """The front door: it bounds bodies, sends agents to their own handler and everyone else to Django."""
 
 import asyncio
+import gc
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.conf import settings
+from django.core.handlers.asgi import ASGIHandler
 from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponseBase
+from django.urls import get_resolver
 
 from controlplane.accounts.authentication import BAD_TOKEN, bearer_secret
 from controlplane.accounts.models import Token, TokenKind
 from controlplane.agents import serve_agent
 from controlplane.bare import HttpError, Receive, Scope, Send, header, in_database, limited, reply_error
+from controlplane.sqlite.base import KEEPS_CONNECTIONS
 from muster.archive import MAX_ARCHIVE_BYTES
 from scheduler.doorbell import doorbell
 from scheduler.listening import PULSE_SECONDS, pulse
@@ -21,9 +25,19 @@ UPLOADS = "/api/v1/uploads/"
 logger = logging.getLogger(__name__)
 
 
+class _Django(ASGIHandler):
+    """Every view is synchronous. Django would change threads for each middleware; this does so once."""
+
+    def __init__(self) -> None:
+        self.load_middleware(is_async=False)
+
+    async def get_response_async(self, request: HttpRequest) -> HttpResponseBase:
+        return await sync_to_async(self.get_response)(request)
+
+
 class Gateway:
-    def __init__(self, django: Callable[[Any, Any, Any], Awaitable[None]]) -> None:
-        self._django = django
+    def __init__(self) -> None:
+        self._django = _Django()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -50,6 +64,8 @@ async def _body_limit(scope: Scope) -> int:
 
 async def _lifespan(receive: Receive, send: Send) -> None:
     await receive()
+    KEEPS_CONNECTIONS.set()
+    _settle_in()
     tasks = [asyncio.create_task(_keep_pulsing())]
     if settings.REDIS_URL:
         tasks.append(asyncio.create_task(doorbell.relay_from_redis()))
@@ -58,6 +74,13 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     for task in tasks:
         task.cancel()
     await send({"type": "lifespan.shutdown.complete"})
+
+
+def _settle_in() -> None:
+    """Imports the views now, not in the first request, and spares the collector from ever looking at them."""
+    get_resolver().check()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 async def _keep_pulsing() -> None:

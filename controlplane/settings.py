@@ -183,11 +183,10 @@ if REDIS_URL:
 
 TICK_SECONDS = 1.0
 CELERY_BROKER_URL = REDIS_URL or "memory://localhost"
-CELERY_BROKER_TRANSPORT_OPTIONS = (
-    {"socket_timeout": 5, "socket_connect_timeout": 1, "max_retries": 0}
-    if REDIS_URL
-    else {"polling_interval": 0.01}
-)
+if REDIS_URL:
+    CELERY_BROKER_TRANSPORT_OPTIONS = {"socket_timeout": 5, "socket_connect_timeout": 1, "max_retries": 0}
+else:
+    CELERY_BROKER_TRANSPORT = "controlplane.embedded.broker:Transport"
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_TASK_DEFAULT_QUEUE = "muster"
 CELERY_TASK_IGNORE_RESULT = True
@@ -242,6 +241,7 @@ LOGGING = {
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
         "uvicorn": {"handlers": [], "propagate": True},
+        "uvicorn.access": {"level": "WARNING"},  # it would be all heartbeats, and would hold sign-in codes
         **{name: {"level": _LOG_LEVEL} for name in ("muster", "scheduler", "controlplane")},
     },
 }

@@ -8,6 +8,7 @@ from typing import Any, Self
 from django.db import transaction
 
 from jobs.models import Event, Job
+from jobs.prepared import insert_copies
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,5 @@ def record(kind: str, message: str, *, actor: Actor, job: Job | None = None, nod
 
 
 def record_each(kind: str, message: str, *, actor: Actor, jobs: Iterable[int]) -> None:
-    Event.objects.bulk_create(
-        Event(kind=kind, message=message, actor=actor.name, user=actor.user, job_id=job) for job in jobs
-    )
+    event = Event(kind=kind, message=message, actor=actor.name, user=actor.user)
+    insert_copies(event, ["job_id"], ([job] for job in jobs))

@@ -1,7 +1,7 @@
 """A job's status in the terms that Kubeflow's clients read: conditions, and replicas counted by role."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -23,9 +23,11 @@ _TALLIES = {
 _ROLE_NAMES = {"ps": "PS", "tunertracker": "TunerTracker", "tunerserver": "TunerServer"}
 
 
-def count_replicas(jobs: Iterable[Job]) -> dict[int, Counts]:
+def count_replicas(jobs: Collection[Job]) -> dict[int, Counts]:
     """Of each job's latest attempt, in one query."""
     counts: dict[int, Counts] = {job.pk: defaultdict(Counter) for job in jobs}
+    if not any(job.attempt_count for job in jobs):
+        return counts
     latest = Replica.objects.filter(attempt__job__in=counts, attempt__number=F("attempt__job__attempt_count"))
     tallies = {name: Count("pk", filter=condition) for name, condition in _TALLIES.items()}
     for job_id, role, *numbers in latest.order_by().values_list("attempt__job", "role").annotate(**tallies):

@@ -47,8 +47,9 @@ def delete_secret(secret: Secret, *, actor: Actor) -> None:
 
 
 def sealed_secrets(owner_id: int, names: Collection[str]) -> dict[str, str]:
-    found = Secret.objects.filter(owner=owner_id, name__in=names).values_list("name", "sealed")
-    return dict(found) if names else {}
+    if not names:
+        return {}
+    return dict(Secret.objects.filter(owner=owner_id, name__in=names).values_list("name", "sealed"))
 
 
 def unseal(sealed: Mapping[str, str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 import os
 import secrets
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,11 +23,29 @@ def rewrite(path: Path, text: str) -> None:
         file.write(bytes(len(data) + SPARE_BYTES))
 
 
+def open_to_all(folder: Path) -> None:
+    """Lets every account read a tree, whatever the umask was."""
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+
+
 def size_of(path: Path) -> int:
     try:
         return path.stat().st_size
     except FileNotFoundError:
         return 0
+
+
+def read_untrusted(path: Path, limit: int) -> bytes:
+    """Empty unless it is a plain file within the limit. A job could have put a link or a FIFO there."""
+    with (
+        suppress(OSError),
+        os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file,
+    ):
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and status.st_size <= limit:
+            return file.read(limit)
+    return b""
 
 
 def last_line(path: Path) -> str:

@@ -14,6 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 ROOT = "/agent/v1/"
 AGENT_HEADER = "muster-agent"
 HEARTBEAT_SECONDS = 5.0
+# In between, an agent with no news only beats, which costs the server next to nothing.
+FULL_REPORT_SECONDS = 30.0
 POLL_SECONDS = 15.0
 MAX_LISTED = 100_000
 MAX_LOG_BATCH = 512 << 10  # in base64, this still passes a proxy's usual limit of 1 MiB
@@ -306,6 +308,11 @@ class Container(Message):
     identity: PodIdentity
 
 
+class Owner(Message):
+    account: str  # their name to Unix
+    admin: bool
+
+
 class Order(Message):
     """Prepare a replica; once it has `launch`, run it; once it has `stop`, stop it."""
 
@@ -314,6 +321,8 @@ class Order(Message):
     node: str
     termination: Stop  # how to stop it when the host must, and the server cannot be asked
     preparation: Preparation
+    owner: Owner | None = None
+    memory_limit: int | None = None  # of a process; a container's is its own
     container: Container | None = None
     watch: Watch = Watch()
     launch: Launch | None = None

@@ -2,35 +2,38 @@
 
 from datetime import datetime, timedelta
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from jobs.audit import SCHEDULER, record
 from jobs.gang import ClusterSpec, endpoint
 from jobs.launch import launch
 from jobs.models import Attempt, Job, Replica, Setback
+from jobs.prepared import first, prepared
 from jobs.spec.errors import SpecError
 from jobs.states import UNRELEASED_STATES, AttemptState, JobState, Outcome, ReplicaState, move, move_all
 from muster.units import about_duration, counted, listed
-from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.locking import live_attempt, locked_job, replicas_of
 from scheduler.actions.stopping import stop_attempt
 from scheduler.actions.workers import retire
+from scheduler.models import Node
 from scheduler.verdict import Verdict
 from scheduler.wakeups import wake_agents
 
 
 def check_barrier(attempt_id: int, *, overdue_before: datetime | None = None) -> None:
     """Replicas whose time to register ran out before `overdue_before` are given up on."""
-    attempt = Attempt.objects.filter(pk=attempt_id, ended_at=None).defer("cluster_spec").first()
+    attempt = first(_glance(attempt_id))
     if attempt is None:
         return
     overdue = overdue_before and attempt.deadline and attempt.deadline <= overdue_before
-    if not (attempt.released_at or overdue) and attempt.replicas.filter(state=ReplicaState.PENDING).exists():
+    if not (attempt.released_at or overdue) and _a_pending_replica(attempt_id):
         return
     with locked_job(attempt.job_id) as job:
         attempt = live_attempt(job)
         if attempt is None or attempt.pk != attempt_id or attempt.state == AttemptState.STOPPING:
             return
-        replicas = list(attempt.replicas.filter(state__in=UNRELEASED_STATES))
+        replicas = [replica for replica in replicas_of(attempt) if replica.state in UNRELEASED_STATES]
         missing = [replica for replica in replicas if replica.state == ReplicaState.PENDING]
         if attempt.released_at:
             _release_latecomers(job, attempt, [replica for replica in replicas if replica not in missing])
@@ -89,7 +92,7 @@ def _release(job: Job, attempt: Attempt, replicas: list[Replica]) -> None:
         deadline=now + timedelta(seconds=limit - job.run_seconds) if limit else None,
     )
     move_all(replicas, ReplicaState.RUNNING)
-    node = replicas[0].placement.node
+    (node,) = _node_named(replicas[0].node_name)
     size = f"{counted(len(replicas), 'replica')} on {counted(len({r.node_name for r in replicas}), 'node')}"
     move(
         job,
@@ -117,3 +120,22 @@ def _why_unlaunchable(attempt: Attempt, replicas: list[Replica]) -> str | None:
 
 def _fail(job: Job, attempt: Attempt, reason: str, culprit: Replica | None = None) -> None:
     stop_attempt(job, attempt, Verdict(Outcome.START_FAILED, reason, Setback.START, culprit), actor=SCHEDULER)
+
+
+@prepared
+def _glance(attempt_id: int) -> QuerySet[Attempt]:
+    return Attempt.objects.filter(pk=attempt_id, ended_at=None).only("job", "deadline", "released_at")
+
+
+@prepared
+def _a_pending_replica(attempt_id: int) -> QuerySet[Replica, int]:
+    return (
+        Replica.objects.filter(attempt=attempt_id, state=ReplicaState.PENDING)
+        .order_by()
+        .values_list("pk", flat=True)[:1]
+    )
+
+
+@prepared
+def _node_named(name: str) -> QuerySet[Node]:
+    return Node.objects.filter(name=name)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from datetime import datetime
 
 from scheduler.core import MAINTENANCE, JobView, NodeView, Phase
-from scheduler.models import Maintenance
+from scheduler.live_rows import windows_ahead
 
 
 class Closings:
     def __init__(self, now: datetime) -> None:
         self._seconds_left: dict[str, float] = {}
         self._taints: defaultdict[int, set[str]] = defaultdict(set)
-        for window in Maintenance.objects.filter(ends_at__gt=now).prefetch_related("nodes"):
+        for window in windows_ahead(now):
             taint = f"{MAINTENANCE}={window.closes_at:%F %H:%M} UTC"
             self._seconds_left.setdefault(taint, (window.closes_at - now).total_seconds())
             for node_id in window.affected().values_list("pk", flat=True):

@@ -1,12 +1,15 @@
 """Everything that happens because time has passed. Each step finds its own work, so none can be missed."""
 
+from datetime import datetime
+
 from django.conf import settings
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from jobs.audit import SCHEDULER
 from jobs.models import Attempt, Job
+from jobs.prepared import prepared
 from jobs.states import UNRELEASED_STATES, AttemptState, Goal, Outcome, ReplicaState
 from muster.protocol import HEARTBEAT_SECONDS, LeaveCause
 from muster.units import about_duration, format_duration
@@ -28,7 +31,7 @@ def enforce_deadlines() -> None:
     _enforce_job_clocks()
     with alone("maintenance windows"):
         enforce_windows()
-    if not Attempt.objects.filter(ended_at=None).exists():
+    if not _a_live_attempt():
         return
     with alone("the deadlines of unreachable replicas"):
         _give_up_on_replicas()
@@ -51,22 +54,16 @@ def enforce_deadlines() -> None:
 
 
 def _enforce_job_clocks() -> None:
-    now = timezone.now()
-    run_out = Job.objects.filter(Q(due_at__lte=now) | Q(expires_at__lte=now))
-    for job_id, expires_at in run_out.values_list("pk", "expires_at"):
+    for job_id, expires_at in _run_out(timezone.now()):
         with alone(f"the deadlines of job {job_id}"):
             (expire if expires_at else fail_if_overdue)(job_id, actor=SCHEDULER)
 
 
 def _mark_silent_nodes(heard: Listening) -> None:
     unreachable_before = heard.silent_before(settings.MUSTER_UNREACHABLE_AFTER)
-    if unreachable_before is None:
+    if unreachable_before is None or not _a_silent_node(unreachable_before):
         return
-    silent = Node.objects.filter(
-        agent__heard_at__lt=unreachable_before, state__in=[NodeState.READY, NodeState.UNREACHABLE]
-    )
-    if not silent.exists():
-        return
+    silent = _silent_nodes(unreachable_before)
     # A machine that announced its end, and then fell silent, is gone.
     gone = Q(leave_cause=LeaveCause.PLATFORM)
     if lost_before := heard.silent_before(settings.MUSTER_LOST_AFTER):
@@ -98,3 +95,22 @@ def _enforce_time_limit(job_id: int, attempt_id: int) -> None:
             interrupt(
                 job, attempt, PreemptionCause.TIME_LIMIT, reason, actor=SCHEDULER, outcome=Outcome.TIMED_OUT
             )
+
+
+def _silent_nodes(since: datetime) -> QuerySet[Node]:
+    return Node.objects.filter(agent__heard_at__lt=since, state__in=[NodeState.READY, NodeState.UNREACHABLE])
+
+
+@prepared
+def _a_silent_node(since: datetime) -> QuerySet[Node, int]:
+    return _silent_nodes(since).order_by().values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _a_live_attempt() -> QuerySet[Attempt, int]:
+    return Attempt.objects.filter(ended_at=None).order_by().values_list("pk", flat=True)[:1]
+
+
+@prepared
+def _run_out(now: datetime) -> QuerySet[Job, tuple[int, datetime | None]]:
+    return Job.objects.filter(Q(due_at__lte=now) | Q(expires_at__lte=now)).values_list("pk", "expires_at")

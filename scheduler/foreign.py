@@ -4,16 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from scheduler.core import WHOLE_GPU, Demand, NodeView, Slot
-from scheduler.models import Node
+from scheduler.live_rows import foreign_use
 
 
 def foreign_slots(nodes: Sequence[NodeView], held: Iterable[Slot]) -> Iterator[Slot]:
     """Kubernetes says how many GPUs are taken but not which, so any that Muster does not hold will do."""
-    shared = Node.objects.known().exclude(foreign_gpus=0, foreign_cpu_milli=0, foreign_memory=0)
-    used = {
-        pk: rest
-        for pk, *rest in shared.values_list("pk", "foreign_gpus", "foreign_cpu_milli", "foreign_memory")
-    }
+    used = {pk: rest for pk, *rest in foreign_use()}
     ours = defaultdict(list)
     for slot in held if used else ():
         ours[slot.node].append(slot)

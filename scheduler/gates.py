@@ -1,10 +1,11 @@
 """Lets jobs into line once what they wait for has happened. It finds its own work, so misses none."""
 
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from jobs.audit import SCHEDULER, record
 from jobs.models import Dependency, Job
+from jobs.prepared import prepared
 from jobs.states import FINAL_JOB_STATES, LIVE_JOB_STATES, JobState
 from scheduler.actions.arrays import review_array
 from scheduler.actions.dependencies import home_of, waiting_reason
@@ -14,15 +15,26 @@ from scheduler.actions.submit import JUST_QUEUED
 
 
 def open_gates() -> None:
-    decided = Dependency.objects.filter(on__state__in=FINAL_JOB_STATES)
-    for job_id in sorted(set(decided.values_list("job", flat=True))):
+    for job_id in sorted(set(_dependants_of_ended())):
         with alone(f"the dependencies of job {job_id}"):
             _weigh_dependencies(job_id)
-    arrays = Job.objects.filter(array_size__isnull=False, state__in=LIVE_JOB_STATES)
-    for array_id in arrays.values_list("pk", flat=True):
+    for array_id in _live_arrays():
         with alone(f"array {array_id}"), locked_job(array_id) as array:
             if not array.is_final:
                 review_array(array)
+
+
+@prepared
+def _dependants_of_ended() -> QuerySet[Dependency, int]:
+    # As a join, SQLite would start from every job that has ever ended.
+    ended = Job.objects.filter(pk=OuterRef("on"), state__in=FINAL_JOB_STATES)
+    return Dependency.objects.filter(Exists(ended)).values_list("job", flat=True)
+
+
+@prepared
+def _live_arrays() -> QuerySet[Job, int]:
+    arrays = Job.objects.filter(array_size__isnull=False, state__in=LIVE_JOB_STATES)
+    return arrays.values_list("pk", flat=True)
 
 
 def _weigh_dependencies(job_id: int) -> None:

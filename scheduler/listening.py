@@ -1,14 +1,17 @@
 """When agents could have been heard. Their silence counts only then, so an outage of ours loses no node."""
 
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from django.db import transaction
 from django.db.models import Case, F, Value, When
 from django.utils import timezone
 
-from scheduler.models import Control
+from scheduler.models import Agent, Control
 
 PULSE_SECONDS = 2.0
+_beats: deque[tuple[str, str]] = deque(maxlen=20_000)
 _LONGEST_GAP = timedelta(seconds=5 * PULSE_SECONDS)
 
 
@@ -23,9 +26,23 @@ class Listening:
         return instant if instant >= self.since else None
 
 
+def note_beat(token_name: str, agent_key: str) -> None:
+    """It is stored with the next pulse."""
+    _beats.append((token_name, agent_key))
+
+
 def pulse() -> None:
     """Every web process calls this while it serves agents."""
-    now = timezone.now()
+    now, by_token = timezone.now(), defaultdict(list)
+    while _beats:
+        token_name, key = _beats.popleft()
+        by_token[token_name].append(key)
+    for token_name, keys in by_token.items():
+        with transaction.atomic():
+            # One that is locked is reporting, or is another pulse's. Waiting for it could deadlock.
+            beating = Agent.objects.filter(token_name=token_name, key__in=keys)
+            ids = list(beating.select_for_update(no_key=True, skip_locked=True).values_list("pk", flat=True))
+            Agent.objects.filter(pk__in=ids).update(heard_at=now)
     unbroken = When(listening_until__gte=now - _LONGEST_GAP, then=F("listening_since"))
     Control.objects.update(listening_since=Case(unbroken, default=Value(now)), listening_until=now)
 

@@ -2,19 +2,19 @@
 
 import hashlib
 from collections.abc import Mapping
-from itertools import groupby
 
 from django.db.models import QuerySet
 
 from jobs.gang import Gang
 from jobs.launch import identity, launch, preparation
 from jobs.models import Attempt, Job, Replica
+from jobs.prepared import prepared
 from jobs.states import LIVE_REPLICA_STATES, UNRELEASED_STATES, Outcome, ReplicaState
 from jobs.vault import unseal
-from muster.protocol import Desired, Launch, Order, Preparation, Stop, Watch
+from muster.protocol import Desired, Launch, Order, Owner, Preparation, Stop, Watch
 from scheduler.containers import containers_for
 from scheduler.errands import pending
-from scheduler.models import Agent, Placement
+from scheduler.models import Agent, Node, Placement
 
 # When a job has succeeded, how long its other trainers get to write their last results.
 FINISHING_SECONDS = 10.0
@@ -24,9 +24,8 @@ _last_sent: dict[int, tuple[str, frozenset[tuple[str, str, float | None]]]] = {}
 
 def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
     """None if the agent already has it, which costs one query to find out."""
-    mine = _live_replicas(agent)
     # Orders follow from these columns and from what never changes. Pending and registered are one order.
-    rows = list(mine.order_by("attempt", "pk").values_list("pk", "key", "state", "attempt__grace"))
+    rows = _shape(agent.pk)
     shape = [(key, "" if state in UNRELEASED_STATES else state, grace) for _, key, state, grace in rows]
     errands = pending(agent.pk)
     digest = hashlib.sha256(repr([shape, [errand.key for errand in errands]]).encode()).hexdigest()[:32]
@@ -35,25 +34,42 @@ def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
     sent_digest, sent = _last_sent.get(agent.pk, ("", frozenset()))
     unchanged = {entry[0] for entry in shape if entry in sent} if sent_digest == known_digest else set()
     _last_sent[agent.pk] = digest, frozenset(shape)
-    changed = Replica.objects.filter(
-        pk__in=[pk for pk, key, *_ in rows if key not in unchanged], state__in=LIVE_REPLICA_STATES
-    )
-    replicas = list(changed.select_related("placement").order_by("attempt", "pk"))
-    attempts = Attempt.objects.select_related("job__queue", "job__resource").in_bulk(
-        {replica.attempt_id for replica in replicas}
-    )
     orders = []
-    for attempt_id, group in groupby(replicas, key=lambda replica: replica.attempt_id):
-        orders += _orders(attempts[attempt_id], list(group))
+    for attempt_id in dict.fromkeys(row[0] for row in rows if row[1] not in unchanged):
+        changed = [each for each in _replicas_in(agent.pk, attempt_id) if each.key not in unchanged]
+        orders += _orders(_attempt(attempt_id)[0], changed)
     return Desired(digest=digest, orders=orders, unchanged=list(unchanged), errands=errands)
 
 
 def may_download(agent: Agent, digest: str) -> bool:
-    return Job.objects.filter(pk__in=_live_replicas(agent).values("attempt__job"), code=digest).exists()
+    return Job.objects.filter(pk__in=_live_replicas(agent.pk).values("attempt__job"), code=digest).exists()
 
 
-def _live_replicas(agent: Agent) -> QuerySet[Replica]:
-    held = Placement.objects.filter(held=True, node__in=agent.nodes.all())
+@prepared
+def _shape(agent_id: int) -> QuerySet[Replica, tuple[int, str, str, float | None]]:
+    mine = _live_replicas(agent_id).order_by("attempt_id", "pk")
+    return mine.values_list("attempt", "key", "state", "attempt__grace")
+
+
+@prepared
+def _replicas_in(agent_id: int, attempt_id: int) -> QuerySet[Replica]:
+    replicas = Replica.objects.filter(
+        attempt=attempt_id, placement__node__agent=agent_id, state__in=LIVE_REPLICA_STATES
+    )
+    return replicas.select_related("placement").order_by("pk")
+
+
+@prepared
+def _attempt(attempt_id: int) -> QuerySet[Attempt]:
+    return (
+        Attempt.objects.filter(pk=attempt_id)
+        .select_related("job__queue", "job__owner", "job__resource")
+        .defer("job__source")
+    )
+
+
+def _live_replicas(agent_id: int) -> QuerySet[Replica]:
+    held = Placement.objects.filter(held=True, node__in=Node.objects.filter(agent=agent_id))
     return Replica.objects.filter(pk__in=held.values("replica"), state__in=LIVE_REPLICA_STATES)
 
 
@@ -73,6 +89,7 @@ def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
         grace=spec.termination.grace if attempt.grace is None else attempt.grace,
         dump_stacks=attempt.stop_cause == Outcome.HUNG,
     )
+    owner = Owner(account=job.owner.unix_account or job.owner.get_username(), admin=job.owner.is_superuser)
     return [
         Order(
             key=replica.key,
@@ -80,6 +97,8 @@ def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
             node=replica.node_name,
             termination=Stop(signal=stop.signal, grace=spec.termination.grace),
             preparation=_preparation(attempt, replica, secrets),
+            owner=owner,
+            memory_limit=None if spec.kubeflow or container else replica.placement.memory or None,
             container=container,
             watch=Watch(hang_timeout=spec.hang_timeout, silence_timeout=spec.silence_timeout),
             launch=_launch(gang, replica, secrets)
@@ -94,13 +113,13 @@ def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
 def _preparation(attempt: Attempt, replica: Replica, secrets: Mapping[str, str]) -> Preparation:
     job = attempt.job
     known = identity(job.pk, attempt.number, replica.member, job.in_array)
-    prepared = preparation(job.spec, replica.role, job.folder, known)
-    if environment := prepared.environment:
+    general = preparation(job.spec, replica.role, job.folder, known)
+    if environment := general.environment:
         environment = environment.model_copy(
             update={"variables": {**environment.variables, **secrets, **known}}
         )
     source = job.resume_from if replica.rank == 0 else None
-    return prepared.model_copy(update={"environment": environment, "resume_from": source and source.folder})
+    return general.model_copy(update={"environment": environment, "resume_from": source and source.folder})
 
 
 def _launch(gang: Gang, replica: Replica, secrets: Mapping[str, str]) -> Launch:

@@ -6,12 +6,14 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from jobs.audit import Actor, record
 from jobs.logs import Log
 from jobs.masking import Mask
 from jobs.models import Replica
+from jobs.prepared import first, prepared
 from jobs.states import ReplicaState
 from jobs.vault import values_to_mask
 from muster.protocol import (
@@ -42,8 +44,9 @@ def receive_report(key: str, token_name: str, report: Report) -> None:
         return received - timedelta(seconds=min(max(report.now - instant, -1e9), 1e9))
 
     with transaction.atomic():
-        agent, _ = Agent.objects.select_for_update(no_key=True).get_or_create(
-            key=key, defaults={"token_name": token_name}
+        agent = (
+            first(_locked_agent(key))
+            or Agent.objects.get_or_create(key=key, defaults={"token_name": token_name})[0]
         )
         if agent.token_name != token_name:
             raise NotYours(
@@ -80,24 +83,25 @@ def known_stores(pool: str) -> Stores:
 
 def _hear(agent: Agent, report: Report, actor: Actor) -> None:
     digest = hashlib.sha256(report.inventory.model_dump_json().encode()).hexdigest()
+    changes: dict[str, object] = {"heard_at": timezone.now(), "sequence": report.sequence}
     if digest != agent.inventory_digest:
         sync_inventory(agent, report.inventory, actor=actor)
-    agent.heard_at, agent.run, agent.sequence = timezone.now(), report.run, report.sequence
-    agent.version, agent.inventory_digest = report.version, digest
-    agent.pool, store = report.inventory.pool, report.inventory.store
-    agent.store, agent.store_path = store.id, store.path
-    agent.save()
+        store = report.inventory.store
+        changes |= {"inventory_digest": digest, "pool": report.inventory.pool}
+        changes |= {"store": store.id, "store_path": store.path}
+    if report.run != agent.run:
+        changes |= {"run": report.run, "version": report.version}
+    Agent.objects.filter(pk=agent.pk).update(**changes)
     if report.readings:
         note_readings(agent, report.readings, actor=actor)
 
     offered = {node.name for node in report.inventory.nodes if node.condition.reachable}
     cause, detail = (report.leaving.cause.value, report.leaving.detail) if report.leaving else ("", "")
-    for node in agent.nodes.all():
-        row = Node.objects.filter(pk=node.pk)
+    for node in _nodes_of(agent.pk):
         if node.name in offered and node.state != NodeState.READY:
-            change_state(row, NodeState.READY, "is back", actor=actor)
+            change_state(Node.objects.filter(pk=node.pk), NodeState.READY, "is back", actor=actor)
         if node.leave_cause != cause:
-            row.update(leave_cause=cause, leave_detail=detail)
+            Node.objects.filter(pk=node.pk).update(leave_cause=cause, leave_detail=detail)
             message = f"{node} is leaving: {detail}." if cause else f"{node} is no longer leaving."
             record("node.leaving" if cause else "node.staying", message, actor=actor, node=node.name)
             wake_cycle()
@@ -118,8 +122,7 @@ def _reconcile_replicas(agent: Agent, report: Report, clock: Clock, actor: Actor
     observed = {observation.key: observation for observation in report.replicas}
     changes: defaultdict[int, dict[str, Observation]] = defaultdict(dict)
     gone = []
-    held = Replica.objects.filter(placement__held=True, placement__node__in=agent.nodes.all())
-    for replica in held.select_related("attempt").defer("attempt__cluster_spec"):
+    for replica in _held_replicas(agent.pk):
         seen = observed.get(replica.key)
         if not replica.is_live:
             if seen is None or seen.stage.is_over:
@@ -142,3 +145,23 @@ def _reconcile_replicas(agent: Agent, report: Report, clock: Clock, actor: Actor
             release_room(gone)
             for node in sorted({replica.node_name for replica in gone}):
                 record("node.cleared", f"The stale replicas on {node} are gone.", actor=actor, node=node)
+
+
+@prepared
+def _locked_agent(key: str) -> QuerySet[Agent]:
+    return Agent.objects.select_for_update(no_key=True).filter(key=key)
+
+
+@prepared
+def _nodes_of(agent_id: int) -> QuerySet[Node]:
+    return Node.objects.filter(agent=agent_id).only("name", "state", "leave_cause")
+
+
+@prepared
+def _held_replicas(agent_id: int) -> QuerySet[Replica]:
+    held = Replica.objects.filter(
+        placement__held=True, placement__node__in=Node.objects.filter(agent=agent_id)
+    )
+    return held.select_related("attempt").only(
+        "key", "state", "node_name", "observation_json", "attempt__job"
+    )

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
-
-from django.db.models import Q
 
 from jobs.models import Attempt, Job, Queue, Role
 from jobs.states import LIVE_REPLICA_STATES, JobState
+from scheduler import live_rows as rows
 from scheduler.closings import Closings
 from scheduler.core import (
     WHOLE_GPU,
@@ -29,11 +29,11 @@ from scheduler.core import (
 )
 from scheduler.core.affinity import Requirement
 from scheduler.foreign import foreign_slots
-from scheduler.models import Blame, Device, DeviceShare, Node, NodeState, Placement
 
 # Beyond its grace, how long a replica may take to go before the scheduler stops counting on its room.
 OVERDUE_SECONDS = 30.0
-LEAST_SAMPLE = 16
+# A `Job`, or just the columns of one that are read here. Ten thousand whole jobs take a second to make.
+JobRow = Any
 _PHASES: dict[str, Phase] = {
     JobState.QUEUED: Phase.WAITING,
     JobState.STARTING: Phase.RUNNING,
@@ -49,26 +49,20 @@ class _Holdings:
     stopping_at: datetime | None = None
 
 
-def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
+def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, JobRow]]:
     """Placements are read before jobs, so room that changes hands meanwhile looks taken rather than free."""
     closings = Closings(now)
     nodes = tuple(map(closings.on_node, node_views()))
     holdings, stranded = _holdings()
-    due = Job.objects.filter(Q(not_before=None) | Q(not_before__lte=now), state__in=_PHASES, gated=False)
-    jobs = due.select_related("queue", "owner").defer("spec_json").in_bulk()
-    attempts = {
-        attempt.job_id: attempt
-        for attempt in Attempt.objects.filter(ended_at=None).defer("cluster_spec").order_by()
-    }
-    roles, avoid = defaultdict(list), defaultdict(set)
-    for role in Role.objects.filter(job__state__in=_PHASES, job__gated=False):
-        roles[role.job_id].append(role)
-    for job_id, node_id in Blame.objects.filter(job__state__in=_PHASES).values_list("job", "node"):
+    jobs = {job.pk: job for job in rows.due_jobs(now)}
+    attempts = {attempt.job_id: attempt for attempt in rows.live_attempts()}
+    roles, avoid = _role_views(), defaultdict(set)
+    for job_id, node_id in rows.blames():
         avoid[job_id].add(node_id)
 
     views = []
     for job in jobs.values():
-        view = job_view(job, roles[job.pk], avoid=frozenset(avoid[job.pk]), beneficiary=_owed_room(job, jobs))
+        view = _view(job, roles[job.pk], avoid=frozenset(avoid[job.pk]), beneficiary=_owed_room(job, jobs))
         if job.state == JobState.QUEUED:
             views += [view] if view.roles else []
         elif job.pk in attempts and job.pk in holdings:
@@ -82,30 +76,28 @@ def take_snapshot(now: datetime) -> tuple[Snapshot, dict[int, Job]]:
         nodes,
         tuple(map(closings.on_job, views)),
         tuple(stranded),
-        tuple(map(queue_view, Queue.objects.all())),
+        tuple(map(queue_view, rows.queues())),
     ), jobs
 
 
 def why_it_never_fits(job: Job, roles: Sequence[Role]) -> str | None:
     """In a large cluster a few nodes usually show that it does fit, and the rest need not be read."""
-    view, sample = job_view(job, roles), max(sum(role.min for role in roles), LEAST_SAMPLE)
-    nodes = node_views(with_withheld=True, first=sample)
+    view, nodes = job_view(job, roles), node_views(only_first=True)
     why = never_fits(view, nodes)
-    return never_fits(view, node_views(with_withheld=True)) if why and len(nodes) == sample else why
+    return never_fits(view, node_views(with_withheld=True)) if why and len(nodes) == rows.SAMPLE else why
 
 
-def node_views(*, with_withheld: bool = False, first: int | None = None) -> tuple[NodeView, ...]:
+def node_views(*, with_withheld: bool = False, only_first: bool = False) -> tuple[NodeView, ...]:
     devices = defaultdict(list)
-    nodes = list(Node.objects.known()[:first])
-    usable = Device.objects.filter(present=True)
-    if first:
-        usable = usable.filter(node__in=nodes)
-    if not with_withheld:
-        # After an agent's nodes are renamed, a job may still be using the same GPU under its old node.
-        elsewhere = DeviceShare.objects.filter(held=True).exclude(device__node__state=NodeState.READY)
-        in_use = Q(uuid__in=elsewhere.values("device__uuid"), node__state=NodeState.READY)
-        usable = usable.exclude(Q(disabled=True) | ~Q(withheld="") | in_use)
-    for node_id, device_id, model, memory in usable.values_list("node", "pk", "model", "memory"):
+    nodes = rows.first_nodes() if only_first else rows.nodes()
+    usable = (
+        rows.first_devices()
+        if only_first
+        else rows.present_devices()
+        if with_withheld
+        else rows.usable_devices()
+    )
+    for node_id, device_id, model, memory in usable:
         devices[node_id].append(DeviceView(device_id, model, memory))
     return tuple(
         NodeView(
@@ -125,17 +117,24 @@ def node_views(*, with_withheld: bool = False, first: int | None = None) -> tupl
     )
 
 
-def job_view(job: Job, roles: Sequence[Role], **more: Any) -> JobView:
+def job_view(job: Job, roles: Sequence[Role]) -> JobView:
     """The job as it is while it waits."""
+    row = SimpleNamespace(
+        pk=job.pk, queue_name=job.queue.name, owner_name=job.owner.get_username(), **vars(job)
+    )
+    return _view(row, list(map(role_view, roles)))
+
+
+def _view(job: JobRow, roles: Sequence[RoleView], **more: Any) -> JobView:
     speeds = {int(size): speed for size, speed in job.speeds.items()}
     return JobView(
         id=job.pk or 0,
-        roles=tuple(map(role_view, roles)),
+        roles=tuple(roles),
         priority=job.priority,
         submitted_at=job.submitted_at.timestamp(),
         queued_at=job.queued_at.timestamp(),
-        queue=job.queue.name,
-        owner=job.owner.get_username(),
+        queue=job.queue_name,
+        owner=job.owner_name,
         checkpoints=job.checkpoints,
         pool=job.pool or None,
         store=job.store or None,
@@ -151,7 +150,7 @@ def job_view(job: Job, roles: Sequence[Role], **more: Any) -> JobView:
     )
 
 
-def _with_gang(view: JobView, job: Job, attempt: Attempt, held: _Holdings) -> JobView:
+def _with_gang(view: JobView, job: JobRow, attempt: Attempt, held: _Holdings) -> JobView:
     roles = view.roles
     if attempt.winding_down:
         sizes = [sum(slot.role == role.name for slot in held.slots) for role in roles]
@@ -161,7 +160,7 @@ def _with_gang(view: JobView, job: Job, attempt: Attempt, held: _Holdings) -> Jo
     placed_at = job.placed_at or attempt.created_at
     gone_by = math.inf
     if held.stopping_at:
-        grace = job.spec.termination.grace if attempt.grace is None else attempt.grace
+        grace = attempt.job.spec.termination.grace if attempt.grace is None else attempt.grace
         gone_by = held.stopping_at.timestamp() + grace + OVERDUE_SECONDS
     return replace(
         view,
@@ -176,30 +175,25 @@ def _with_gang(view: JobView, job: Job, attempt: Attempt, held: _Holdings) -> Jo
     )
 
 
-def _owed_room(job: Job, jobs: Mapping[int, Job]) -> int | None:
+def _owed_room(job: JobRow, jobs: Mapping[int, JobRow]) -> int | None:
     """The job that it gave way to, unless that one has been placed since."""
     beneficiary = jobs.get(job.beneficiary_id or 0)
     if beneficiary is None or (
         beneficiary.placed_at and job.yielded_at and beneficiary.placed_at > job.yielded_at
     ):
         return None
-    return beneficiary.pk
+    return int(beneficiary.pk)
 
 
 def _holdings() -> tuple[dict[int, _Holdings], list[Slot]]:
     """The held room of live replicas by job, and that of ended ones."""
     devices = defaultdict(list)
-    for placement_id, device_id in DeviceShare.objects.filter(held=True).values_list("placement", "device"):
+    for placement_id, device_id in rows.held_shares():
         devices[placement_id].append(device_id)
     by_job: defaultdict[int, _Holdings] = defaultdict(_Holdings)
     stranded = []
-    replica = [
-        f"replica__{name}" for name in ("attempt__job", "state", "retired", "stopping_at", "role", "index")
-    ]
-    demand_columns = ("gpu_milli", "cpu_milli", "memory", "gpu_memory")
-    rows = Placement.objects.filter(held=True).values_list(*replica, "node", "pk", *demand_columns)
     for job_id, state, retired, stopping_at, role, index, node_id, placement_id, *demand in sorted(
-        rows, key=lambda row: row[7]
+        rows.held_placements(), key=lambda row: row[7]
     ):
         slot = Slot(role, index, node_id, Demand(*demand), tuple(devices[placement_id]))
         if state not in LIVE_REPLICA_STATES:
@@ -209,6 +203,16 @@ def _holdings() -> tuple[dict[int, _Holdings], list[Slot]]:
         (held.leaving if retired else held.slots).append(slot)
         held.stopping_at = max(filter(None, (held.stopping_at, stopping_at)), default=None)
     return by_job, stranded
+
+
+def _role_views() -> defaultdict[int, list[RoleView]]:
+    """By job. Most jobs in a long line ask for the same few things."""
+    by_job, made = defaultdict(list), dict[str, RoleView]()
+    for job_id, *values in rows.roles():
+        if (key := repr(values)) not in made:
+            made[key] = role_view(Role(**dict(zip(rows.ROLE_COLUMNS, values, strict=True))))
+        by_job[job_id].append(made[key])
+    return by_job
 
 
 def role_view(role: Role) -> RoleView:

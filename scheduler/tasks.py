@@ -36,7 +36,7 @@ def tick() -> None:
         run_cycle()
     sample_if_due(control)
     # One caller at a time, so that a slow host never takes the workers that schedule.
-    if webhooks.any_due() and cache.add(CALLING, True, webhooks.CLAIM.total_seconds()):
+    if webhooks.most_overdue(timezone.now()) and cache.add(CALLING, True, webhooks.CLAIM.total_seconds()):
         call_webhooks.delay()
 
 

@@ -7,8 +7,10 @@ from contextlib import suppress
 from celery import current_app
 from django.core.cache import cache
 from django.db import transaction
+from django.db.models import QuerySet
 
 from jobs.models import Attempt
+from jobs.prepared import prepared
 from scheduler.doorbell import doorbell
 from scheduler.models import Placement
 
@@ -25,8 +27,7 @@ def wake_barrier(attempt: Attempt) -> None:
 
 
 def wake_agents(attempt: Attempt) -> None:
-    placements = Placement.objects.filter(replica__attempt=attempt)
-    if agents := set(placements.values_list("node__agent_id", flat=True)):
+    if agents := set(_agents_of(attempt.pk)):
         _after_commit(lambda: doorbell.ring(agents))
 
 
@@ -34,6 +35,11 @@ def mark_awake(task: str, *args: int) -> None:
     """A task calls this before it looks, so that a change it is too early to see sends a new message."""
     with suppress(Exception):  # the mark expires by itself
         cache.delete(_mark(task, args))
+
+
+@prepared
+def _agents_of(attempt_id: int) -> QuerySet[Placement, int]:
+    return Placement.objects.filter(replica__attempt=attempt_id).values_list("node__agent_id", flat=True)
 
 
 def _send_once(task: str, *args: int) -> None:

@@ -4,17 +4,19 @@ import hashlib
 import hmac
 import json
 import time
-from datetime import timedelta
+from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 
 import httpx
 from django.conf import settings
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from jobs import vault
 from jobs.audit import SCHEDULER, record
 from jobs.models import Job
+from jobs.prepared import first, prepared
 from jobs.spec.pipelines import Webhook
 from muster.transport import is_loopback
 from muster.units import about_duration
@@ -39,8 +41,9 @@ def why_forbidden(webhook: Webhook) -> str | None:
     return f"webhooks may not go to {host}; an admin can add it to MUSTER_WEBHOOK_HOSTS"
 
 
-def any_due() -> bool:
-    return Job.objects.filter(webhook_due_at__lte=timezone.now()).exists()
+@prepared
+def most_overdue(now: datetime) -> QuerySet[Job]:
+    return Job.objects.filter(webhook_due_at__lte=now).order_by("webhook_due_at")[:1]
 
 
 def deliver_due(*, within: float) -> None:
@@ -48,7 +51,7 @@ def deliver_due(*, within: float) -> None:
     deadline = time.monotonic() + within
     while time.monotonic() < deadline:
         now = timezone.now()
-        if not (job := Job.objects.filter(webhook_due_at__lte=now).order_by("webhook_due_at").first()):
+        if not (job := first(most_overdue(now))):
             return
         if Job.objects.filter(pk=job.pk, webhook_due_at__lte=now).update(webhook_due_at=now + CLAIM):
             _note(job, _call(job))

@@ -1,6 +1,7 @@
 """What the API says of each thing."""
 
-from functools import cached_property
+from copy import copy
+from functools import cache
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
@@ -35,6 +36,9 @@ class KubeflowStatusSerializer(serializers.Serializer[Any]):
     completionTime = serializers.DateTimeField(allow_null=True)
 
 
+_STATUS = KubeflowStatusSerializer()
+
+
 class JobListSerializer(serializers.ListSerializer[Any]):
     """Counts the replicas of all its jobs in one query."""
 
@@ -61,6 +65,10 @@ class JobSerializer(serializers.ModelSerializer[Job]):
             *("status", "warnings"),
         ]
 
+    def get_fields(self) -> dict[str, Any]:
+        """Working them out from the model costs more than a submission does."""
+        return {name: copy(field) for name, field in _job_fields().items()}
+
     def to_representation(self, job: Job) -> dict[str, Any]:
         shown = super().to_representation(job)
         if (request := self.context.get("request")) and not job.is_visible_to(request.user):
@@ -75,12 +83,12 @@ class JobSerializer(serializers.ModelSerializer[Job]):
     @extend_schema_field(KubeflowStatusSerializer)
     def get_status(self, job: Job) -> dict[str, Any]:
         counts = self.parent.counts if isinstance(self.parent, JobListSerializer) else count_replicas([job])
-        return dict(self._status.to_representation(kubeflow_status(job, counts[job.pk])))
+        return dict(_STATUS.to_representation(kubeflow_status(job, counts[job.pk])))
 
-    @cached_property
-    def _status(self) -> KubeflowStatusSerializer:
-        """Made once for a whole list, since building its fields costs more than using them."""
-        return KubeflowStatusSerializer()
+
+@cache
+def _job_fields() -> dict[str, Any]:
+    return serializers.ModelSerializer.get_fields(JobSerializer())
 
 
 class ReplicaSerializer(serializers.ModelSerializer[Replica]):

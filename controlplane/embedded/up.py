@@ -22,6 +22,7 @@ from controlplane.embedded.services import Services, listen
 from jobs.audit import INSTALLER
 from jobs.gang import endpoint
 from jobs.models import Job
+from muster.agent.accounts import Accounts
 from muster.agent.agent import Agent
 from muster.agent.host import Host, host_agent
 from muster.agent.network import Network, named_network, outward_network
@@ -113,8 +114,11 @@ class Embedded:
             cpu_milli=options.cpus,
             memory=options.memory,
             shared=options.shared or self._home / "shared",
+            accounts=Accounts(admins_as_agent=True),
             containers=options.containers,
         )
+        if host.accounts.switches:
+            _let_jobs_through(self._home)
         agent = stack.enter_context(host_agent(host, url, token))
         stack.enter_context(
             self._services.running("local agent", partial(self._serve, agent), agent.stop, wait=5)
@@ -173,3 +177,13 @@ def _migrate() -> None:
     executor = MigrationExecutor(connection)
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         call_command("migrate", verbosity=0)
+
+
+def _let_jobs_through(home: Path) -> None:
+    """Other accounts' jobs may pass through the home to their own folders, and open nothing else in it."""
+    for name in ("uploads", "logs", "errands"):
+        (home / name).mkdir(exist_ok=True)
+        (home / name).chmod(0o700)
+    for path in home.glob("muster.sqlite3*"):
+        path.chmod(0o600)
+    home.chmod(home.stat().st_mode | 0o011)

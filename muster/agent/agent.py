@@ -12,12 +12,25 @@ from muster.agent.drivers.base import Driver
 from muster.agent.errands import Errands
 from muster.agent.shipping import LogShipper
 from muster.errors import MusterError
-from muster.protocol import HEARTBEAT_SECONDS, LeaveCause, Leaving, Observation, Order, Reading, Report, Stage
+from muster.protocol import (
+    FULL_REPORT_SECONDS,
+    HEARTBEAT_SECONDS,
+    Inventory,
+    LeaveCause,
+    Leaving,
+    NodeCondition,
+    Observation,
+    Order,
+    Reading,
+    Report,
+    Stage,
+)
 from muster.transport import ApiError
 
 # Progress files and hang timers change without a wake-up.
 LOOK_SECONDS = 0.5
-PROGRESS_SECONDS = 2.0
+# Steps are reported often while someone is likely to be watching, and then ever less often.
+PROGRESS_SECONDS, PROGRESS_PER_AGE = (2.0, 15.0), 60
 MAX_RETRY_SECONDS = 3.0
 # How long a doomed machine waits for the server to hear of it.
 PERMISSION_SECONDS = 3.0
@@ -38,7 +51,8 @@ class Agent:
         self._orders: dict[str, Order] | None = None  # None until the server has been heard
         self._leaving: Leaving | None = None
         self._readings: list[Reading] = []
-        self._sequence = 0
+        self._trouble = ""
+        self._sequence, self._heard_at = 0, 0.0
         self._reported: Report | None = None
 
     def run(self) -> None:
@@ -56,7 +70,7 @@ class Agent:
                         raise
                     if not failures:
                         logger.warning("%s Trying again; running jobs carry on.", error)
-                    failures += 1
+                    failures, self._reported = failures + 1, None
                     self._stop_all_if_doomed()
                     self._back_off(failures)
         finally:
@@ -80,6 +94,21 @@ class Agent:
         """They go with the next report."""
         self._readings = readings
         self.has_readings.set()
+
+    def note_trouble(self, trouble: str) -> None:
+        """While it is not empty, these nodes take no new work."""
+        if trouble != self._trouble:
+            logger.warning("%s", trouble or "This host takes work again.")
+        self._trouble = trouble
+
+    def _inventory(self) -> Inventory:
+        inventory = self._driver.inventory()
+        if not self._trouble:
+            return inventory
+        closed = {"condition": NodeCondition(cordon=self._trouble)}
+        return inventory.model_copy(
+            update={"nodes": [node.model_copy(update=closed) for node in inventory.nodes]}
+        )
 
     def _take_turn(self) -> None:
         with self._lock:
@@ -106,14 +135,17 @@ class Agent:
             sequence=self._sequence,
             now=time.monotonic(),
             version=__version__,
-            inventory=self._driver.inventory(),
+            inventory=self._inventory(),
             replicas=[seen for seen in observations if seen.stage != Stage.PREPARING],
             leaving=self._leaving,
             readings=self._readings,
         )
         if _is_due(report, self._reported):
             self._connection.report(report)
-            self._reported, self._readings = report, []
+            self._reported, self._readings, self._heard_at = report, [], report.now
+        elif report.now - self._heard_at >= HEARTBEAT_SECONDS:
+            self._connection.beat()
+            self._heard_at = report.now
         if not self.joined.is_set():
             self.joined.set()
             threading.Thread(target=self._poll, name="poll", daemon=True).start()
@@ -169,9 +201,13 @@ def _exit_withheld(seen: Observation) -> Observation:
 def _is_due(report: Report, last: Report | None) -> bool:
     if last is None or (report.inventory, report.leaving) != (last.inventory, last.leaving):
         return True
+    if report.readings or _milestones(report) != _milestones(last):
+        return True
     if report.replicas == last.replicas:
-        return report.now - last.now >= HEARTBEAT_SECONDS
-    return report.now - last.now >= PROGRESS_SECONDS or _milestones(report) != _milestones(last)
+        return report.now - last.now >= (HEARTBEAT_SECONDS if report.leaving else FULL_REPORT_SECONDS)
+    age = report.now - max(seen.started_at or 0 for seen in report.replicas)
+    least, most = PROGRESS_SECONDS
+    return report.now - last.now >= min(max(age / PROGRESS_PER_AGE, least), most)
 
 
 def _milestones(report: Report) -> list[object]:

@@ -29,6 +29,9 @@ class Connection:
     def report(self, report: Report) -> None:
         self._transport.request("POST", "report", content=report.model_dump_json())
 
+    def beat(self) -> None:
+        self._transport.request("POST", "beat")
+
     def send_logs(self, batch: LogBatch) -> LogReceipt:
         reply = self._transport.request("POST", "logs", content=batch.model_dump_json())
         return LogReceipt.model_validate_json(reply.content)

@@ -14,11 +14,12 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from muster.agent.drivers.process.workspace import unpacked_mark
+from muster.agent.accounts import Account, acting_as
+from muster.agent.drivers.process import copies
+from muster.agent.stores import why_unusable
 from muster.errors import MusterError
 from muster.protocol import MAX_LISTED, Answer, Errand, Excerpt, FileInfo, HostCheck, Listing, Place, Store
 
-STORE_MARKER = ".muster-store"
 BLOCK = 8 << 20
 LISTEN_SECONDS = 30.0
 DIAL_SECONDS = 3.0
@@ -66,24 +67,24 @@ class Errands:
         return Path(self._store.path, "jobs").resolve() / where.folder / "output"
 
     def _check_store(self) -> None:
-        with suppress(FileNotFoundError):
-            if Path(self._store.path, STORE_MARKER).read_text().strip() == self._store.id:
-                return
-        raise OSError("the store is not mounted there")
+        if why := why_unusable(self._store):
+            raise OSError(f"the store is unusable, as {why}")
 
     def _list(self, listing: Listing) -> list[FileInfo]:
         root = self._root(listing)
-        if not root.is_dir() or root.resolve() != root:
-            return []
-        mark = unpacked_mark(root)
-        since = mark.stat().st_mtime_ns if listing.place == Place.WORKDIR and mark.exists() else -1
-        return list(islice(_files(root, since), MAX_LISTED))
+        manifest = copies.read_manifest(root) if listing.place == Place.WORKDIR else {}
+        with suppress(FileNotFoundError), acting_as(_owner(root, listing)):
+            if root.resolve() == root:
+                written = (file for file in _files(root) if not copies.is_copy(root, file.path, manifest))
+                return list(islice(written, MAX_LISTED))
+        return []
 
     def _read(self, key: str, excerpt: Excerpt) -> Answer:
         """An answer with no file means that there is none. A link counts only if it stays inside."""
         root = self._root(excerpt)
         with (
             suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError),
+            acting_as(_owner(root, excerpt)),
             open(root / excerpt.path, "rb", opener=_without_blocking) as file,
         ):
             # Asked of the open file, so that nothing can be swapped in after the check.
@@ -97,7 +98,8 @@ class Errands:
         now, store_error, store_free = time.time(), "", 0
         try:
             self._check_store()
-            with tempfile.TemporaryFile(dir=self._store.path) as file:
+            jobs = Path(self._store.path, "jobs")
+            with tempfile.TemporaryFile(dir=jobs if jobs.is_dir() else jobs.parent) as file:
                 file.write(b"!")
                 file.flush()
                 os.fsync(file.fileno())
@@ -125,7 +127,11 @@ def _without_blocking(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def _files(root: Path, since: int) -> Iterator[FileInfo]:
+def _owner(root: Path, where: Listing) -> Account | None:
+    return Account.owning(root if where.place == Place.WORKDIR else root.parent)
+
+
+def _files(root: Path) -> Iterator[FileInfo]:
     for folder, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if name != "__pycache__")
         for path in (Path(folder, name) for name in sorted(names)):
@@ -133,7 +139,7 @@ def _files(root: Path, since: int) -> Iterator[FileInfo]:
             with suppress(OSError, ValueError, RuntimeError):
                 status = path.stat()
                 inside = not path.is_symlink() or path.resolve().is_relative_to(root)
-                if inside and stat.S_ISREG(status.st_mode) and status.st_ctime_ns > since:
+                if inside and stat.S_ISREG(status.st_mode):
                     yield _info(str(path.relative_to(root)).encode().decode(), status)
 
 

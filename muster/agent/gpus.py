@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import psutil
@@ -16,6 +17,8 @@ from muster.units import counted, listed
 Owns = Callable[[int], bool]
 
 READING_SECONDS = 5.0
+# The server hears at once of a GPU that is withheld. Its use can wait.
+NOTED_EVERY = 6
 _FATAL = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus",
     pynvml.NVML_ERROR_GPU_NOT_FOUND: "it is no longer found",
@@ -62,8 +65,12 @@ def _describe(index: int) -> DeviceInfo | None:
 def watch_gpus(uuids: Sequence[str], owns: Owns, note: Callable[[list[Reading]], None]) -> None:
     """For a thread of its own: on a sick GPU, a call to NVML may never return."""
     pynvml.nvmlInit()
-    while True:
-        note([read_gpu(uuid, owns) for uuid in uuids])
+    withheld = None
+    for turn in count():
+        readings = [read_gpu(uuid, owns) for uuid in uuids]
+        if (now_withheld := [each.withheld for each in readings]) != withheld or turn % NOTED_EVERY == 0:
+            note(readings)
+        withheld = now_withheld
         time.sleep(READING_SECONDS)
 
 

@@ -1,36 +1,36 @@
 """Describes this host as one node or several, and puts together the agent that serves them."""
 
-import logging
 import os
 import re
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
+from muster.agent.accounts import Accounts
 from muster.agent.agent import Agent
 from muster.agent.connection import Connection
 from muster.agent.drivers.container.driver import ContainerDriver
 from muster.agent.drivers.container.engine import Engine
 from muster.agent.drivers.process.driver import ProcessDriver
-from muster.agent.errands import STORE_MARKER, Errands
+from muster.agent.errands import Errands
 from muster.agent.gpus import discover_gpus, watch_gpus
 from muster.agent.network import Network
 from muster.agent.notices import watch_platform
-from muster.errors import RefusedError, UnreachableError
+from muster.agent.stores import find_store, open_to_every_account, watch_store
 from muster.files import read_or_create
 from muster.home import claim
-from muster.protocol import Capability, DeviceInfo, Inventory, NodeInfo, Store
+from muster.protocol import Capability, DeviceInfo, Inventory, NodeInfo
 from muster_runtime.platforms import PLATFORMS
 
 FIRST_READING_SECONDS = 10.0
-logger = logging.getLogger(__name__)
+TIDY_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Host:
     platform: str | None = None
     passed_variables: Sequence[str] = ()
     containers: str | None = None  # the engine
+    accounts: Accounts = field(default_factory=Accounts)
 
 
 def host_name() -> str:
@@ -60,25 +61,34 @@ def host_name() -> str:
 
 @contextmanager
 def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
+    host.accounts.check()
     with claim(host.state, "Another agent", "stop it, or give this one its own --name"):
         connection = Connection(url, token, read_or_create(host.state / "id", secrets.token_hex(16)))
-        inventory = Inventory(pool=host.pool, store=_find_store(host, connection), nodes=describe_nodes(host))
-        parts = (host.state, inventory, host.network, connection.download, host.passed_variables)
+        store = find_store(connection, host.pool, host.shared, host.state)
+        if host.accounts.switches:
+            host.state.chmod(0o711)
+            open_to_every_account(store)
+        inventory = Inventory(pool=host.pool, store=store, nodes=describe_nodes(host))
+        parts = (
+            host.state,
+            inventory,
+            host.network,
+            connection.download,
+            host.passed_variables,
+            host.accounts,
+        )
         driver = (
             ContainerDriver(*parts, Engine.find(host.containers))
             if host.containers
             else ProcessDriver(*parts)
         )
-        agent = Agent(
-            connection, driver, Errands(inventory.store, host.state, host.network.address, connection.answer)
-        )
+        agent = Agent(connection, driver, Errands(store, host.state, host.network.address, connection.answer))
+        _in_background(watch_store, store, agent.note_trouble)
+        _in_background(_keep_tidy, driver)
         if host.platform:
-            arguments = (PLATFORMS[host.platform](), agent.announce)
-            threading.Thread(target=watch_platform, args=arguments, name="platform", daemon=True).start()
+            _in_background(watch_platform, PLATFORMS[host.platform](), agent.announce)
         if real := [gpu.uuid for node in inventory.nodes for gpu in node.devices if not gpu.simulated]:
-            threading.Thread(
-                target=watch_gpus, args=(real, driver.owns, agent.note_readings), name="gpus", daemon=True
-            ).start()
+            _in_background(watch_gpus, real, driver.owns, agent.note_readings)
             agent.has_readings.wait(FIRST_READING_SECONDS)  # or a GPU that is in use would be offered
         yield agent
 
@@ -111,39 +121,11 @@ def describe_nodes(host: Host) -> list[NodeInfo]:
     return nodes
 
 
-def _find_store(host: Host, connection: Connection) -> Store:
-    """The folder that was named, else one that the pool has and this host sees, else one of its own."""
-    if host.shared is None:
-        stores = _pools_stores(host, connection)
-        for store in stores:
-            with suppress(OSError):
-                if Path(store.path, STORE_MARKER).read_text().strip() == store.id:
-                    return store
-        if stores:
-            logger.warning(
-                "This host does not see the pool's store %s, so jobs that checkpoint cannot span it and "
-                "the others. Start every agent with --shared DIR on a common file system.",
-                stores[0].path,
-            )
-    folder = host.shared or host.state / "shared"
-    try:
-        return Store(
-            id=read_or_create(folder / STORE_MARKER, secrets.token_hex(16), mode=0o644), path=str(folder)
-        )
-    except OSError as error:
-        raise RefusedError(f"Cannot keep checkpoints in {folder}: {error.strerror}.") from None
+def _in_background(watch: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=watch, args=arguments, name=watch.__name__, daemon=True).start()
 
 
-def _pools_stores(host: Host, connection: Connection) -> list[Store]:
-    """A host that has joined before waits for the server, since it may only have booted first."""
-    warned = False
+def _keep_tidy(driver: ProcessDriver) -> None:
     while True:
-        try:
-            return connection.stores(host.pool).stores
-        except UnreachableError as error:
-            if not (host.state / "replicas").exists():
-                raise
-            if not warned:
-                logger.warning("%s Trying again.", error)
-            warned = True
-            time.sleep(1)
+        time.sleep(TIDY_SECONDS)
+        driver.tidy()

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from muster.files import read_untrusted
 from muster.protocol import Progress, Watch
 
 LEAST_HANG_TIMEOUT = 30 * 60.0
@@ -44,9 +45,7 @@ def stalled_since(progress: Progress | None, watch: Watch, now: float) -> float 
 def _read(path: Path) -> tuple[int, Progress, int | None] | None:
     """A process's rank, its progress, and the rank it blames. A job wrote the file, so it may be anything."""
     try:
-        if not path.is_file() or path.stat().st_size > MAX_REPORT_BYTES:
-            return None
-        data: dict[str, Any] = json.loads(path.read_bytes())
+        data: dict[str, Any] = json.loads(read_untrusted(path, MAX_REPORT_BYTES))
         error = data["error"]
         texts = {
             "error": error and _text(error["message"]),
@@ -58,7 +57,7 @@ def _read(path: Path) -> tuple[int, Progress, int | None] | None:
             if progress.phase in _PHASES
             else None
         )
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import signal
 import threading
@@ -23,6 +24,7 @@ from muster.transport import is_loopback, server_url
 if TYPE_CHECKING:
     from muster.agent.agent import Agent
 
+SYSTEM_HOME = Path("/var/lib/muster-agent")
 agent = typer.Typer()
 _URL = Option(envvar="MUSTER_URL", help="The server.")
 _TOKEN_FILE = Option(help="Holds a token from `muster token create NAME --agent`.")
@@ -64,12 +66,17 @@ def join(
     containers: Annotated[
         str | None, Option(metavar="podman|docker", help="Run the jobs that have an image with this.")
     ] = None,
+    run_as: Annotated[
+        str | None,
+        Option(metavar="ACCOUNT", help="As root, run every job as this. Default: each as its owner."),
+    ] = None,
 ) -> None:
     """Join this host to a cluster. Its jobs run on when the agent stops, and the next one adopts them."""
     if context.invoked_subcommand:
         return
     if not (url and token_file):
         raise RefusedError("Give --url and --token-file.")
+    from muster.agent.accounts import Accounts
     from muster.agent.host import Host, host_agent, host_name
     from muster.agent.network import named_network, network_towards
     from muster_runtime.platforms import PLATFORMS
@@ -78,9 +85,13 @@ def join(
     if platform and platform not in PLATFORMS:
         raise RefusedError(f"--platform must be one of {', '.join(PLATFORMS)}.")
     name, server = _checked_name("--name", name or host_name()), server_url(url)
+    accounts = Accounts(run_as)
+    # Jobs must be able to enter the state, and root's home is closed to them.
+    usual = SYSTEM_HOME if accounts.switches and not os.environ.get("MUSTER_HOME") else home()
     host = Host(
         name=name,
-        state=(state or home() / "agents" / name).absolute(),
+        accounts=accounts,
+        state=(state or usual / "agents" / name).absolute(),
         network=named_network(address) if address else network_towards(server.host, server.port or 80),
         nodes=nodes,
         gpus=gpus,
@@ -96,6 +107,10 @@ def join(
         containers=containers,
     )
     greeting = [f"Joined {server} as {name}, at {host.network.address}."]
+    if accounts.switches and not run_as:
+        greeting.append(
+            "Each job runs as its owner's Unix account. To use one account for all, give --run-as."
+        )
     if is_loopback(host.network.address):
         greeting.append("Other hosts cannot reach that address; give --address if they must.")
     with host_agent(host, url, _read_token(token_file)) as running:

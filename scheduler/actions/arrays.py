@@ -5,7 +5,6 @@ Callers hold the array's lock. Members that have no attempt are changed together
 
 from collections import Counter
 from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 from django.db.models import Count, QuerySet
@@ -13,6 +12,8 @@ from django.utils import timezone
 
 from jobs.audit import SCHEDULER, Actor, record, record_each
 from jobs.models import Job, Role
+from jobs.models.job import new_key
+from jobs.prepared import insert_copies
 from jobs.spec.errors import SpecError
 from jobs.states import ACTIVE_JOB_STATES, LIVE_JOB_STATES, Goal, JobState, sum_up
 from muster.units import about_memory, counted
@@ -36,23 +37,19 @@ def check_size(array: Job) -> None:
 
 def create_members(array: Job, roles: Sequence[Role], *, actor: Actor) -> None:
     spec = array.spec.model_copy(update={"array": None, "after": None, "webhook": None})
-    spec_json = spec.model_dump_json(exclude_none=True)
-    inherited = {name: getattr(array, name) for name in _INHERITED}
-    members = Job.objects.bulk_create(
-        Job(
-            **inherited,
-            name=f"{array.name[:190]}[{index}]",
-            spec_json=spec_json,
-            array=array,
-            array_index=index,
-            gated=True,
-            reason=AWAITS_TURN if array.goal == Goal.RUN else array.reason,
-            due_at=array.due_from(array.submitted_at),
-        )
-        for index in range(array.array_size or 0)
+    member = Job(
+        **{name: getattr(array, name) for name in _INHERITED},
+        spec_json=spec.model_dump_json(exclude_none=True),
+        array=array,
+        gated=True,
+        reason=AWAITS_TURN if array.goal == Goal.RUN else array.reason,
+        due_at=array.due_from(array.submitted_at),
     )
-    Role.objects.bulk_create(_for_member(role, member) for member in members for role in roles)
-    ids = [member.pk for member in members]
+    own = ((f"{array.name[:190]}[{index}]", index, new_key()) for index in range(array.array_size or 0))
+    insert_copies(member, ["name", "array_index", "key"], own)
+    ids = _ids(array.members.order_by("pk"))
+    for role in roles:
+        insert_copies(role, ["job_id"], ([member_id] for member_id in ids))
     record_each("job.submitted", f"Submitted as a member of {array}.", actor=actor, jobs=ids)
 
 
@@ -109,8 +106,8 @@ def _admit(array: Job, in_play: int) -> None:
     assert array.spec.array is not None
     room = max((array.spec.array.max_running or array.spec.array.count) - in_play, 0)
     waiting = array.members.filter(state=JobState.QUEUED, gated=True)
-    turn = waiting.order_by("array_index").values("pk")[:room]
-    waiting.filter(pk__in=turn).update(gated=False, queued_at=timezone.now())
+    if turn := list(waiting.order_by("array_index").values_list("array_index", flat=True)[:room]):
+        waiting.filter(array_index__lte=turn[-1]).update(gated=False, queued_at=timezone.now())
 
 
 def _state(array: Job, counts: Counter[str]) -> JobState:
@@ -134,12 +131,6 @@ def _progress(array: Job, counts: Counter[str]) -> str:
         shown[JobState.RUNNING if state in ACTIVE_JOB_STATES else state] += counts[state]
     parts = ", ".join(f"{count:,} {state}" for state, count in shown.items() if count)
     return f"{counted(array.array_size or 0, 'member')}: {parts}."
-
-
-def _for_member(role: Role, member: Job) -> Role:
-    own = copy(role)
-    own.job = member
-    return own
 
 
 def _ids(jobs: QuerySet[Job]) -> list[int]:

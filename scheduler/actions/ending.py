@@ -78,7 +78,8 @@ def _time_taken_to_save(job: Job, attempt: Attempt, replicas: Sequence[Replica])
 def _complete_preemption(
     job: Job, attempt: Attempt, replicas: Sequence[Replica], ran: float, now: datetime
 ) -> None:
-    preemption = attempt.preemptions.filter(in_place=False).first()
+    interrupted = attempt.stop_cause not in (Outcome.SUCCEEDED, Outcome.FAILED)
+    preemption = attempt.preemptions.filter(in_place=False).first() if interrupted else None
     if preemption is None:
         if attempt.setback != Setback.RESTART:
             return

@@ -58,7 +58,9 @@ def note_readings(agent: Agent, readings: list[Reading], *, actor: Actor) -> Non
         device.withheld = reading.withheld
         idle = device.utilisation is not None and device.utilisation < IDLE_PERCENT
         device.idle_since = (device.idle_since or timezone.now()) if idle else None
-    Device.objects.bulk_update(devices, ["utilisation", "memory_used", "withheld", "idle_since"])
+    # They all exist, but as an upsert this is a tenth of the work of `bulk_update`.
+    measured = ["utilisation", "memory_used", "withheld", "idle_since"]
+    Device.objects.bulk_create(devices, update_conflicts=True, unique_fields=["id"], update_fields=measured)
 
 
 def _sync_node(node: Node, agent: Agent, inventory: Inventory, info: NodeInfo, actor: Actor) -> None:

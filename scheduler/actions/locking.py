@@ -3,8 +3,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.db import transaction
+from django.db.models import QuerySet
 
-from jobs.models import Attempt, Job
+from jobs.models import Attempt, Job, Replica
+from jobs.prepared import first, prepared
 
 logger = logging.getLogger(__name__)
 
@@ -13,11 +15,22 @@ logger = logging.getLogger(__name__)
 def locked_job(job_id: int) -> Iterator[Job]:
     """A transaction in which the job, its attempts and its replicas are ours alone."""
     with transaction.atomic():
-        yield Job.objects.select_for_update(no_key=True).get(pk=job_id)
+        if (job := first(_lock(job_id))) is None:
+            raise Job.DoesNotExist(job_id)
+        yield job
 
 
 def live_attempt(job: Job) -> Attempt | None:
-    return job.attempts.filter(ended_at=None).first()
+    if attempt := first(_live_attempt(job.pk)):
+        attempt.job = job
+    return attempt
+
+
+def replicas_of(attempt: Attempt) -> list[Replica]:
+    replicas = _replicas(attempt.pk)
+    for replica in replicas:
+        replica.attempt = attempt
+    return replicas
 
 
 @contextmanager
@@ -27,3 +40,18 @@ def alone(what: str) -> Iterator[None]:
         yield
     except Exception:
         logger.exception("Could not see to %s", what)
+
+
+@prepared
+def _lock(job_id: int) -> QuerySet[Job]:
+    return Job.objects.select_for_update(no_key=True, of=["self"]).select_related("queue").filter(pk=job_id)
+
+
+@prepared
+def _live_attempt(job_id: int) -> QuerySet[Attempt]:
+    return Attempt.objects.filter(job=job_id, ended_at=None)
+
+
+@prepared
+def _replicas(attempt_id: int) -> QuerySet[Replica]:
+    return Replica.objects.filter(attempt=attempt_id)

@@ -118,8 +118,9 @@ def stop_replicas(replicas: Collection[Replica], now: datetime) -> None:
 def release_room(replicas: Collection[Replica]) -> None:
     """For replicas whose processes are known to be gone, or never to have been."""
     if replicas:
-        DeviceShare.objects.filter(placement__replica__in=replicas).update(held=False)
-        Placement.objects.filter(replica__in=replicas).update(held=False)
+        placements = Placement.objects.filter(replica__in=replicas)
+        DeviceShare.objects.filter(placement__in=placements).update(held=False)
+        placements.update(held=False)
         wake_cycle()
 
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from jobs.audit import SCHEDULER, Actor, record
 from jobs.models import Attempt, Job, Replica, Setback
+from jobs.prepared import prepared
 from jobs.states import Outcome
 from scheduler.models import Blame, Evidence, Node
 from scheduler.wakeups import wake_cycle
@@ -23,7 +25,7 @@ _SYMPTOMS = re.compile(
 def weigh_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> None:
     """Takes what an ended attempt shows about its nodes."""
     suspects: set[int] = set()
-    if attempt.outcome == Outcome.SUCCEEDED or attempt.progressed:
+    if (attempt.outcome == Outcome.SUCCEEDED or attempt.progressed) and _any_blame():
         here = Blame.objects.filter(node__name__in={replica.node_name for replica in replicas})
         here.exclude(evidence=Evidence.SYMPTOM).delete()
         elsewhere = job.blames.filter(evidence=Evidence.SUSPECTED)
@@ -73,3 +75,8 @@ def _quarantine_if_proven(node: Node) -> None:
     if Node.objects.filter(pk=node.pk, quarantine_evidence="").update(quarantine_evidence=evidence):
         message = f"Quarantined {node}, where {len(blames)} jobs failed first.\n{evidence}"
         record("node.quarantined", message, actor=SCHEDULER, node=node.name)
+
+
+@prepared
+def _any_blame() -> QuerySet[Blame, int]:
+    return Blame.objects.values_list("pk", flat=True)[:1]

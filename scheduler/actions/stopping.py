@@ -8,6 +8,7 @@ from jobs.audit import Actor, record
 from jobs.models import Attempt, Job, Setback
 from jobs.states import AttemptState, JobState, Outcome, ReplicaState, move
 from scheduler.actions.ending import end_attempt
+from scheduler.actions.locking import replicas_of
 from scheduler.actions.placing import stop_replicas
 from scheduler.actions.workers import review_workers
 from scheduler.models import Preemption, PreemptionCause
@@ -21,7 +22,7 @@ INTERPRETER_EXIT_SECONDS = 3.0
 
 def review(job: Job, attempt: Attempt, *, actor: Actor) -> None:
     """Draws the consequences of what has happened to an attempt's replicas."""
-    replicas = list(attempt.replicas.all())
+    replicas = replicas_of(attempt)
     if job.resizes_in_place:
         review_workers(job, attempt, replicas, actor=actor)
     if attempt.state == AttemptState.STOPPING:
@@ -88,7 +89,7 @@ def stop_attempt(job: Job, attempt: Attempt, verdict: Verdict, *, actor: Actor) 
         deadline=None,
     )
     move(job, JobState.STOPPING, reason=verdict.reason)
-    replicas = list(attempt.replicas.all())
+    replicas = replicas_of(attempt)
     may_save = job.checkpoints and verdict.setback in (None, Setback.RESTART)
     if attempt.released_at and (may_save or verdict.outcome == Outcome.SUCCEEDED):
         replicas = [replica for replica in replicas if not job.framework.serves(job.spec, replica.role)]

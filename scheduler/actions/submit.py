@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 from django.db import IntegrityError, transaction
+from django.db.models import Q, QuerySet
 
 from jobs import vault
 from jobs.audit import Actor, record
@@ -12,6 +13,7 @@ from jobs.frameworks import FRAMEWORKS
 from jobs.launch import preparation
 from jobs.manifests import Submission, naming_job
 from jobs.models import Dependency, Job, Queue, Role
+from jobs.prepared import first, prepared
 from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, Goal, JobState
@@ -72,7 +74,8 @@ def submit(
                 arrays.create_members(job, roles, actor=actor)
             else:
                 Role.objects.bulk_create(roles)
-            wake_cycle()
+            if job.state == JobState.QUEUED:
+                wake_cycle()
     except IntegrityError:
         if earlier := _submitted_before(spec, actor, idempotency_key):
             return earlier
@@ -127,9 +130,10 @@ def _check_secrets(spec: JobSpec, actor: Actor) -> None:
 
 
 def _queue(spec: JobSpec, actor: Actor) -> Queue:
-    allowed = Queue.objects.all() if actor.user.is_superuser else actor.user.queues.all()
-    queue: Queue | None = allowed.filter(name=spec.queue).first()
+    user = actor.user
+    queue = first(_queue_named(spec.queue) if user.is_superuser else _members_queue(spec.queue, user.pk))
     if queue is None:
+        allowed = Queue.objects.all() if user.is_superuser else user.queues.all()
         names = ", ".join(allowed.values_list("name", flat=True)[:20])
         remedy = f"use one of {names}" if names else "ask an admin to add you to one"
         raise SpecError({"queue": f"you have no queue named {spec.queue[:64]!r}; {remedy}"})
@@ -183,7 +187,23 @@ def role_for(job: Job, spec: JobSpec, name: str) -> Role:
 
 
 def _submitted_before(spec: JobSpec, actor: Actor, key: str) -> Job | None:
-    job = Job.objects.filter(owner=actor.user, idempotency_key=key).first() if key else None
+    job = first(_by_key(actor.user.pk, key)) if key else None
     if job and job.spec != spec:
         raise Conflict(f"This Idempotency-Key submitted {job}, whose spec is different; use a new key.")
     return job
+
+
+@prepared
+def _by_key(owner_id: int, key: str) -> QuerySet[Job]:
+    # The exclusion is the condition of the index, which SQLite would otherwise pass over.
+    return Job.objects.filter(~Q(idempotency_key=""), owner=owner_id, idempotency_key=key)
+
+
+@prepared
+def _queue_named(name: str) -> QuerySet[Queue]:
+    return Queue.objects.filter(name=name)
+
+
+@prepared
+def _members_queue(name: str, user_id: int) -> QuerySet[Queue]:
+    return Queue.objects.filter(name=name, members=user_id)

@@ -38,7 +38,7 @@ CLOSURES = {
     "drain_reason": "draining",
     "maintenance_reason": "maintenance",
     "cordon_reason": "cordoned",
-    "cordon": "cordoned",  # by Kubernetes
+    "cordon": "cordoned",  # by Kubernetes, or by an agent whose store is unusable
     "leave_cause": "leaving",
 }
 

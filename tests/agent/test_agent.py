@@ -10,11 +10,12 @@ import psutil
 import pytest
 
 from muster import protocol
+from muster.agent.accounts import Accounts
 from muster.agent.agent import Agent
 from muster.agent.drivers.process.driver import ProcessDriver
 from muster.agent.network import named_network
 from muster.transport import ApiError
-from tests.support.cluster import Cluster
+from tests.support.cluster import ME, Cluster
 from tests.support.waiting import wait_until
 
 KEY = "1" * 32
@@ -53,6 +54,9 @@ class Server:
         self.answering.wait()
         self.seen = next(iter(report.replicas), None)
 
+    def beat(self):
+        self.answering.wait()
+
     def send_logs(self, _):
         raise ApiError(413, "Too large.")
 
@@ -61,7 +65,7 @@ class Server:
 def running(script, state):
     server, store = Server(), protocol.Store(id=KEY, path=str(state / "store"))
     inventory = protocol.Inventory(pool="default", store=store, nodes=[])
-    agent = Agent(server, ProcessDriver(state, inventory, named_network("127.0.0.1"), download=None))
+    agent = Agent(server, ProcessDriver(state, inventory, named_network("127.0.0.1"), None, (), Accounts(ME)))
     thread = threading.Thread(target=agent.run, daemon=True)
     thread.start()
     try:

@@ -10,7 +10,7 @@ import pytest
 
 from muster.workdir import select
 from tests.runtime.metadata import MetadataService
-from tests.support.cluster import MUSTER
+from tests.support.cluster import ME, MUSTER
 from tests.support.needs import REPOSITORY, program
 from tests.support.waiting import wait_until
 
@@ -55,7 +55,7 @@ def test_an_agent_on_another_host_joins_with_one_line_and_a_gang_spans_both(two_
     wait_until((cluster.home / "client.json").exists, "muster up")
     (tmp_path / "token").write_text(muster("token", "create", "hosts", "--agent"))
     join = ["agent", "--url", "http://10.77.0.1:8470", "--token-file", tmp_path / "token", "--gpus", 1]
-    cluster.start("agent", [*other, *MUSTER, *join])
+    cluster.start("agent", [*other, *MUSTER, *join, "--run-as", ME])
     wait_until(lambda: "Joined" in cluster.output("agent"), "the agent")
 
     script = "echo $GLOO_SOCKET_IFNAME $NCCL_SOCKET_IFNAME $MUSTER_CLUSTER; STEP_SECONDS=0 python train.py"

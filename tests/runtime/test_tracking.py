@@ -13,11 +13,13 @@ IDS = ("MUSTER_RUN_ID", "WANDB_RUN_ID", "COMET_EXPERIMENT_KEY", "NEPTUNE_CUSTOM_
 FIRST = Member("worker", 0, 0, "node", (), "/store/jobs/7-5f3a9c1e/checkpoints", "/output")
 
 
-def variables(member=FIRST, attempt=1, size=2, env=None, checkpoints=True):
+def variables(member=FIRST, attempt=1, size=2, env=None, checkpoints=True, job_key=""):
     spec = read(
         {"checkpoints": checkpoints, "roles": {"worker": {"command": "train", "env": env or {}}}}
     ).spec
-    gang = Gang(7, attempt, spec, {"worker": ["host:1"] * size}, "host:2", f"token-{attempt}", 60)
+    gang = Gang(
+        7, attempt, spec, {"worker": ["host:1"] * size}, "host:2", f"token-{attempt}", 60, job_key=job_key
+    )
     return launch(gang, member).env
 
 
@@ -28,12 +30,8 @@ def test_the_id_outlasts_a_move_and_a_resize():
 
 
 def test_no_other_replica_or_installation_shares_it():
-    members = (
-        FIRST,
-        replace(FIRST, index=1),
-        replace(FIRST, checkpoint_dir="/store/jobs/7-00c0ffee/checkpoints"),
-    )
-    assert len({variables(member)["WANDB_RUN_ID"] for member in members}) == 3
+    others = variables(), variables(replace(FIRST, index=1)), variables(job_key="c0ffee")
+    assert len({env["WANDB_RUN_ID"] for env in others}) == 3
 
 
 def test_the_users_own_value_wins_and_an_empty_one_unsets():

@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 
 import pytest
+from django.db.models import F
 from django.utils import timezone
 
 from jobs.states import Conflict
@@ -11,7 +12,7 @@ from muster.protocol import LeaveCause, Leaving, Reading
 from scheduler.actions import jobs, nodes
 from scheduler.actions.inventory import NotYours, note_readings
 from scheduler.actions.quarantine import lift_quarantine
-from scheduler.listening import listening, pulse
+from scheduler.listening import listening, note_beat, pulse
 from scheduler.models import Agent, Control, Node, Placement, Preemption
 from tests.support.world import ScriptedAgent
 
@@ -192,6 +193,17 @@ def test_an_agent_with_new_state_does_not_take_over_gpus_that_may_be_in_use(worl
     nodes.declare_lost(twin.node, actor=world.actor)
     twin.report()
     assert (twin.node.agent, twin.node.state) == (twin.row, "ready")
+
+
+@pytest.mark.parametrize(("token", "state"), [("hosts", "ready"), ("stranger", "unreachable")])
+def test_a_beat_keeps_a_node_ready_only_with_its_own_token(world, token, state):
+    agent = world.add_nodes("a").agents["a"]
+    world.silence("a", 25)
+    note_beat(token, agent.key)
+    pulse()
+    Agent.objects.update(heard_at=F("heard_at") - timedelta(seconds=10))
+    world.tick()
+    assert agent.node.state == state
 
 
 def test_one_gpu_cannot_be_in_two_nodes(world):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from tests.support.needs import REPOSITORY
 from tests.support.waiting import wait_until
 
 MUSTER = [sys.executable, "-m", "muster"]
+ME = pwd.getpwuid(os.geteuid()).pw_name
 
 
 def clean_environment(**variables):
@@ -87,7 +89,7 @@ class Cluster:
         self.server.send_signal(number)
         return self.server.wait(120)
 
-    def agent(self, name, *flags, prefix=(), url=None):
+    def agent(self, name, *flags, prefix=(), url=None, run_as=ME):
         """Joins another agent, and waits until its nodes are ready."""
         token_file = self.folder / "agent-token"
         if not token_file.exists():
@@ -101,6 +103,7 @@ class Cluster:
             token_file,
             "--name",
             name,
+            *(["--run-as", run_as] if run_as else []),
         ]
         log = self.folder / f"{name}.log"
         joins = log.read_text().count("Joined") if log.exists() else 0

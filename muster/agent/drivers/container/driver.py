@@ -4,15 +4,17 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from muster.agent.accounts import Accounts
 from muster.agent.drivers import kit
 from muster.agent.drivers.container.engine import Engine
 from muster.agent.drivers.container.supervisor import LAUNCH_SCRIPT, container_name
 from muster.agent.drivers.process import tree
+from muster.agent.drivers.process.copies import Download
 from muster.agent.drivers.process.driver import ProcessDriver
 from muster.agent.drivers.process.folder import Brief, Containment, ReplicaFolder, Status
 from muster.agent.drivers.process.program import JobFaultError
-from muster.agent.drivers.process.workspace import Download
 from muster.agent.network import Network
+from muster.files import open_to_all
 from muster.protocol import Container, HostMount, Inventory, Launch, Order, Preparation, Stage
 
 
@@ -26,9 +28,10 @@ class ContainerDriver(ProcessDriver):
         network: Network,
         download: Download,
         passed: Sequence[str],
+        accounts: Accounts,
         engine: Engine,
     ) -> None:
-        super().__init__(state, inventory, network, download, passed)
+        super().__init__(state, inventory, network, download, passed, accounts)
         self._engine, self._kit = engine, _install_kit(state)
         self._defaults = kit.DEFAULTS | network.variables
         self._real_gpus = {gpu.uuid for node in inventory.nodes for gpu in node.devices if not gpu.simulated}
@@ -52,6 +55,7 @@ class ContainerDriver(ProcessDriver):
                 container,
                 self._mounts(container, brief, folder, has_code=wanted.code is not None),
                 [uuid for uuid in container.devices if uuid in self._real_gpus],
+                brief.account,
             ),
             f"--env={tree.MARKER}={folder.key}",
             f"--env={kit.PRELUDE}=. {kit.REPORTS}/{LAUNCH_SCRIPT}",
@@ -119,5 +123,6 @@ def _install_kit(state: Path) -> Path:
         draft = Path(tempfile.mkdtemp(dir=target.parent))
         for name, data in files.items():
             (draft / name).write_bytes(data)
+        open_to_all(draft)
         draft.rename(target)
     return target

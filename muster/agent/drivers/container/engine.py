@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
+from muster.agent.accounts import Account
 from muster.agent.drivers.process.environment import inherited_variables
 from muster.agent.drivers.process.folder import EngineCommand
 from muster.agent.drivers.process.program import JobFaultError
@@ -82,7 +83,13 @@ class Engine:
             )
         return words
 
-    def flags_for(self, container: Container, mounts: Sequence[HostMount], gpus: Sequence[str]) -> list[str]:
+    def flags_for(
+        self,
+        container: Container,
+        mounts: Sequence[HostMount],
+        gpus: Sequence[str],
+        account: Account | None = None,
+    ) -> list[str]:
         is_podman = self.command.name == "podman"
         flags = [
             "--network=host",  # where its ports are held
@@ -90,8 +97,7 @@ class Engine:
             "--security-opt=no-new-privileges",
             # Else SELinux would keep it from its mounts, and a shared store must not be relabelled.
             "--security-opt=label=disable",
-            # Either way, what it writes belongs to the agent's account.
-            "--user=0:0" if is_podman else f"--user={os.getuid()}:{os.getgid()}",
+            *_user_flags(account, is_podman),
             f"--shm-size={container.shared_memory or container.memory or USUAL_SHARED_MEMORY}",
             *(
                 f"--volume={mount.source}:{mount.path}:{'ro' if mount.read_only else 'rw'}"
@@ -124,3 +130,10 @@ class Engine:
             if _NO_SUCH_IMAGE.search(str(error)):
                 raise JobFaultError(f"cannot pull {image}: {error}", CANNOT_CREATE) from None
             raise EngineError(f"cannot pull {image}: {error}") from None
+
+
+def _user_flags(account: Account | None, is_podman: bool) -> list[str]:
+    if account:
+        return [f"--user={account.uid}:{account.gid}", *(f"--group-add={group}" for group in account.groups)]
+    # Either way, what it writes belongs to the agent's account.
+    return ["--user=0:0" if is_podman else f"--user={os.getuid()}:{os.getgid()}"]

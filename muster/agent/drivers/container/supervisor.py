@@ -5,6 +5,7 @@ import shlex
 import time
 from contextlib import suppress
 
+from muster.agent.accounts import Account, hand_over
 from muster.agent.drivers import kit
 from muster.agent.drivers.container.engine import Engine, EngineError
 from muster.agent.drivers.process.folder import Containment, ReplicaFolder
@@ -52,6 +53,7 @@ class ContainerSupervisor(Supervisor):
         engine = self._containment.engine
         try:
             write_atomically(self._folder.reports / LAUNCH_SCRIPT, "\n".join(lines))
+            hand_over(self._folder.reports / LAUNCH_SCRIPT, self._brief().account)
         except OSError as error:
             self._publish(
                 stage=Stage.REFUSED, refusal=Refusal(message=f"cannot write its variables ({error.strerror})")
@@ -59,6 +61,10 @@ class ContainerSupervisor(Supervisor):
             return False
         attach = [engine.program, "start", "--attach", self._name]
         return super()._start(launch.model_copy(update={"command": attach, "env": engine.env}))
+
+    def _account(self) -> Account | None:
+        """The client needs the agent's rights. The engine gives the container the job's."""
+        return None
 
     def _give_notice(self, stop: Stop) -> None:
         began, is_given = time.monotonic(), False

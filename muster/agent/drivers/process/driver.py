@@ -7,8 +7,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from muster.agent.accounts import Account, Accounts, acting_as
 from muster.agent.drivers.process import environment, tree
 from muster.agent.drivers.process.activation import setup_script
+from muster.agent.drivers.process.copies import Download
 from muster.agent.drivers.process.folder import (
     KILL,
     Brief,
@@ -21,7 +23,7 @@ from muster.agent.drivers.process.folder import (
 )
 from muster.agent.drivers.process.program import JobFaultError
 from muster.agent.drivers.process.spawner import Spawner
-from muster.agent.drivers.process.workspace import Download, Places, Workspace
+from muster.agent.drivers.process.workspace import Places, Workspace
 from muster.agent.network import Network
 from muster.agent.progress import read_progress, stalled_since
 from muster.errors import MusterError, UnreachableError
@@ -36,14 +38,17 @@ class ProcessDriver:
         inventory: Inventory,
         network: Network,
         download: Download,
-        passed: Sequence[str] = (),
+        passed: Sequence[str],
+        accounts: Accounts,
     ) -> None:
         self._inventory = inventory
+        self._accounts = accounts
         self._address = network.address
         self._root = state / "replicas"
         self._root.mkdir(exist_ok=True)
+        self._root.chmod(0o711)
         self._locks = state / "locks"
-        self._locks.mkdir(exist_ok=True)
+        self._locks.mkdir(mode=0o700, exist_ok=True)
         self._bell_path = state / "bell"
         self._bell = open_bell(self._bell_path)
         self._runtime = environment.install_runtime(state)
@@ -108,6 +113,17 @@ class ProcessDriver:
         self._spawner.close()
         os.close(self._bell)
 
+    def tidy(self) -> None:
+        """For a thread of its own, since it may have many files to delete."""
+        self._workspace.tidy(
+            lambda: {order.preparation.folder for order in self._orders.values()} | self._adopted()
+        )
+
+    def _adopted(self) -> set[str]:
+        """The folders that replicas here use, whether or not the server has been heard from."""
+        briefs = [folder.read_brief() for folder in list(self._folders.values())]
+        return {Path(brief.directory).name for brief in briefs if brief}
+
     def owns(self, pid: int) -> bool:
         """Whether a process belongs to one of its replicas. Any thread may ask."""
         return any((self._root / key).is_dir() for key in tree.keys_above(pid))
@@ -140,8 +156,15 @@ class ProcessDriver:
         self._spawner.spawn(folder)
 
     def _first_brief(self, order: Order, folder: ReplicaFolder) -> Brief:
-        places = self._workspace.prepare(order.preparation, self._variables)
-        folder.create()
+        account = self._accounts.for_owner(order.owner)
+        with acting_as(account):
+            if not os.access(self._root, os.X_OK, effective_ids=True):
+                problem = f"its account cannot enter {self._root.parent}; give the agent another --state"
+                raise JobFaultError(problem)
+        places = self._workspace.prepare(order.preparation, self._variables_of(account), account)
+        folder.create(account)
+        with acting_as(account):
+            setup = self._setup(order.preparation, places, folder, account)
         return Brief(
             title=order.title,
             address=self._address,
@@ -150,10 +173,17 @@ class ProcessDriver:
             output_dir=str(places.output),
             termination=order.termination,
             watch=order.watch,
-            setup=self._setup(order.preparation, places, folder),
+            account=account,
+            memory_limit=order.memory_limit,
+            setup=setup,
         )
 
-    def _setup(self, preparation: Preparation, places: Places, folder: ReplicaFolder) -> Setup | None:
+    def _variables_of(self, account: Account | None) -> dict[str, str]:
+        return self._variables | (account.variables if account else {})
+
+    def _setup(
+        self, preparation: Preparation, places: Places, folder: ReplicaFolder, account: Account | None
+    ) -> Setup | None:
         if (wanted := preparation.environment) is None:
             return None
         own = {
@@ -161,7 +191,7 @@ class ProcessDriver:
             "MUSTER_CHECKPOINT_DIR": str(places.checkpoints),
             "MUSTER_OUTPUT_DIR": str(places.output),
         }
-        variables = self._variables | wanted.variables | own
+        variables = self._variables_of(account) | wanted.variables | own
         return Setup(
             script=setup_script(wanted, variables, places.directory, folder.variables),
             env=variables,
@@ -184,7 +214,7 @@ class ProcessDriver:
 
     def _on_this_host(self, launch: Launch, folder: ReplicaFolder, brief: Brief) -> Launch:
         own = {tree.MARKER: folder.key, "MUSTER_REPORT_DIR": str(folder.reports), "PWD": brief.directory}
-        variables = self._variables | launch.env
+        variables = self._variables_of(brief.account) | launch.env
         if brief.setup and (left := folder.read_variables()):
             variables = environment.after_setup(launch, variables, brief.setup.env, left)
         return launch.model_copy(update={"env": environment.with_runtime(variables | own, self._runtime)})

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import muster_runtime
+from muster.files import open_to_all
 from muster.protocol import Launch
 
 INHERITED = (
@@ -49,5 +50,7 @@ def install_runtime(state: Path) -> Path:
         target.parent.mkdir(exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=target.parent))
         shutil.copytree(source, draft / source.name, ignore=shutil.ignore_patterns("__pycache__"))
+        open_to_all(draft)
         draft.rename(target)
+    target.parent.chmod(0o755)
     return target

@@ -10,9 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from muster.files import rewrite
+from muster.agent.accounts import Account, hand_over
+from muster.files import read_untrusted, rewrite
 from muster.protocol import Exit, Launch, Message, Refusal, Stage, Stop, Watch
 
+MAX_VARIABLES_BYTES = 4 << 20
 M = TypeVar("M", bound=Message)
 # A stale replica gets no chance to save: its successor may be using the same checkpoints.
 KILL = Stop(signal="SIGKILL", grace=0)
@@ -47,6 +49,8 @@ class Brief(Message):
     output_dir: str
     termination: Stop
     watch: Watch
+    account: Account | None = None
+    memory_limit: int | None = None
     setup: Setup | None = None
     container: Containment | None = None
     launch: Launch | None = None
@@ -72,8 +76,13 @@ class ReplicaFolder:
         self.bell = path / "bell"
         self.agent_bell = path.parent.parent / "bell"
 
-    def create(self) -> None:
-        self.reports.mkdir(parents=True, exist_ok=True)
+    def create(self, account: Account | None) -> None:
+        """The job's account gets its reports and its setup's variables, and can read nothing else here."""
+        self.reports.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.chmod(0o711)
+        self.variables.touch(0o600)
+        for path in (self.reports, self.variables):
+            hand_over(path, account)
 
     def read_brief(self) -> Brief | None:
         return self._read("brief.json", Brief)
@@ -89,12 +98,9 @@ class ReplicaFolder:
         rewrite(self.path / "status.json", status.model_dump_json())
         ring(self.agent_bell)
 
-    def read_variables(self) -> dict[str, str] | None:
+    def read_variables(self) -> dict[str, str]:
         """Those that its setup left."""
-        try:
-            entries = self.variables.read_bytes().decode(errors="replace").split("\0")
-        except FileNotFoundError:
-            return None
+        entries = read_untrusted(self.variables, MAX_VARIABLES_BYTES).decode(errors="replace").split("\0")
         return dict(entry.partition("=")[::2] for entry in entries if entry)
 
     def lock(self) -> int | None:

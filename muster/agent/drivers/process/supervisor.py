@@ -16,6 +16,8 @@ from typing import Any
 
 import psutil
 
+from muster.agent.accounts import Account, acting_as
+from muster.agent.allowance import LogAllowance
 from muster.agent.drivers.process import tree
 from muster.agent.drivers.process.folder import (
     KILL,
@@ -30,6 +32,7 @@ from muster.agent.drivers.process.folder import (
 from muster.agent.drivers.process.program import JobFaultError, check_program
 from muster.files import last_line
 from muster.protocol import Exit, Launch, Refusal, Stage, Stop
+from muster.units import about_memory
 
 LOOK_SECONDS = 5.0
 # Output wakes the agent at most this often.
@@ -40,6 +43,7 @@ SHELL_SECONDS = 1.0
 FREEZE_SECONDS = 1.0
 DUMP_SECONDS = 5.0
 UNKILLABLE_SECONDS = 60.0
+WEIGH_SECONDS = 1.0
 
 
 class Supervisor:
@@ -54,7 +58,8 @@ class Supervisor:
         self._child: subprocess.Popen[bytes]  # kept, or subprocess would reap it for us
         self._wait_status: int | None = None
         self._exited_at = 0.0
-        self._evicted = False
+        self._evicted = self._over_limit = False
+        self._allowance = LogAllowance()
         self._memory_kills: deque[tuple[float, int]] = deque(maxlen=2)
 
     def run(self) -> None:
@@ -105,7 +110,9 @@ class Supervisor:
                 raise JobFaultError(f"its setup exited with code {code}: {last_words}".rstrip(": "), code)
             if setup.program is not None:
                 path = (self._folder.read_variables() or setup.env).get("PATH", "")
-                check_program(setup.program, path, Path(self._brief().directory))
+                directory = Path(self._brief().directory)
+                with acting_as(self._account()):
+                    check_program(setup.program, path, directory)
         except JobFaultError as error:
             self._publish(stage=Stage.REFUSED, refusal=Refusal(message=str(error), code=error.code))
             return False
@@ -120,7 +127,8 @@ class Supervisor:
 
     def _start(self, launch: Launch) -> bool:
         try:
-            _write_files(launch.files)
+            with acting_as(self._brief().account):
+                _write_files(launch.files)
         except OSError as error:
             message = f"cannot write {error.filename or 'its files'} ({error.strerror})"
             self._publish(stage=Stage.REFUSED, refusal=Refusal(message=message))
@@ -130,19 +138,25 @@ class Supervisor:
         return started
 
     def _spawn(self, command: list[str], env: dict[str, str]) -> bool:
-        self._output, writer = os.pipe()
+        account, directory = self._account(), self._brief().directory
+        with acting_as(account):  # or it could not open /dev/stderr
+            self._output, writer = os.pipe()
         os.set_blocking(self._output, False)
         self._sample_memory_kills()
         try:
-            self._child = subprocess.Popen(
-                command,
-                env=env,
-                cwd=self._brief().directory,
-                stdin=subprocess.DEVNULL,
-                stdout=writer,
-                stderr=writer,
-                start_new_session=True,
-            )
+            with acting_as(account):  # Popen enters the directory before it changes the user
+                self._child = subprocess.Popen(
+                    command,
+                    env=env,
+                    cwd=directory,
+                    stdin=subprocess.DEVNULL,
+                    stdout=writer,
+                    stderr=writer,
+                    start_new_session=True,
+                    user=account.uid if account else None,
+                    group=account.gid if account else None,
+                    extra_groups=account.groups if account else None,
+                )
         except OSError as error:
             code = 127 if isinstance(error, FileNotFoundError) else 126
             message = f"cannot run {command[0][:200]!r} ({error.strerror})"
@@ -152,10 +166,20 @@ class Supervisor:
             os.close(writer)
         return True
 
+    def _account(self) -> Account | None:
+        """The one that its child runs as."""
+        return self._brief().account
+
     def _see_it_out(self) -> Exit:
-        stop = None
+        stop, limit = None, self._brief().memory_limit
         while self._is_running() and not (stop := self._stop_order()):
-            self._wait(LOOK_SECONDS)
+            self._wait(WEIGH_SECONDS if limit else LOOK_SECONDS)
+            if limit and self._is_running() and (used := tree.memory_over(limit)):
+                self._say(
+                    f"it uses {about_memory(used)} and asked for {about_memory(limit)}, so it is killed"
+                )
+                self._over_limit = True
+                self._kill_tree()
         if stop:
             self._let_it_finish(stop)
         # The command may have ended on its own while the order was being read.
@@ -181,7 +205,7 @@ class Supervisor:
             signalled=signalled and not self._evicted,
             killed=killed,
             evicted=self._evicted,
-            out_of_memory=out_of_memory,
+            out_of_memory=out_of_memory or self._over_limit,
         )
 
     def _let_it_finish(self, stop: Stop) -> None:
@@ -283,7 +307,7 @@ class Supervisor:
         except BlockingIOError:
             return False
         if data:
-            self._write(data)
+            self._write(self._allowance.admit(data))
         else:
             self._output = None
         return bool(data)

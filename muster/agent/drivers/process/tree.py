@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import resource
 import signal
 from collections.abc import Iterable, Iterator
@@ -87,6 +88,20 @@ def keys_above(pid: int) -> Iterator[str]:
                     yield Path(f"/proc/{each.pid}/fd/2").readlink().parent.name
                 elif key := each.environ().get(MARKER):
                     yield key
+
+
+def memory_over(limit: int) -> int | None:
+    """What the descendants use, if that is more. Shared pages count once, and mapped files not at all."""
+    processes, resident, used = descendants(), 0, 0
+    for process in processes:
+        with suppress(psutil.Error):
+            resident += process.memory_info().rss
+    # The exact figure costs the kernel a walk through every page.
+    for process in processes if resident > limit else ():
+        with suppress(OSError):
+            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            used += 1024 * sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem): +(\d+) kB", rollup, re.MULTILINE)))
+    return used if used > limit else None
 
 
 def out_of_memory_kills() -> int:

@@ -1,0 +1,50 @@
+"""The agent's bounds on its own disk."""
+
+import hashlib
+import shutil
+
+from muster import archive
+from muster.agent import allowance
+from muster.agent.drivers.process import workspace
+from muster.protocol import Preparation
+from muster.workdir import select
+
+
+def test_an_unused_copy_of_code_is_deleted_but_for_what_the_job_wrote(tmp_path, monkeypatch):
+    (source := tmp_path / "source" / "lib").mkdir(parents=True)
+    for name in ("lib/model.py", "config.yaml", "train.py"):
+        (source.parent / name).write_text("old")
+    with (packed := tmp_path / "code.tar.gz").open("wb") as file:
+        archive.pack(source.parent, select(source.parent).paths, file, lambda _: None)
+    preparation = Preparation(folder="1", code=hashlib.sha256(packed.read_bytes()).hexdigest())
+    space = workspace.Workspace(tmp_path / "work", tmp_path / "store", lambda _, to: shutil.copy(packed, to))
+    directory = space.prepare(preparation, {}).directory
+
+    def contents():
+        return {str(path.relative_to(directory)): path.read_text() for path in directory.rglob("*.*")}
+
+    (directory / "config.yaml").write_text("edited")
+    (directory / "result.txt").write_text("new")
+    whole = contents()
+    space.tidy(lambda: ())
+    monkeypatch.setattr(workspace, "KEEP_COPY_SECONDS", 0)
+    space.tidy(lambda: {"1"})
+    assert contents() == whole
+    for _ in range(2):
+        space.tidy(lambda: ())
+        assert contents() == {"config.yaml": "edited", "result.txt": "new"}
+        space.prepare(preparation, {})
+        assert contents() == whole
+
+
+def test_a_log_over_its_cap_says_what_it_dropped_and_goes_on(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(allowance, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(allowance, "BURST_BYTES", 1 << 20)
+    log, block = allowance.LogAllowance(), bytes(1 << 19)
+    assert [log.admit(block), log.admit(block)] == [block, block]
+    assert b"dropping output beyond the cap" in log.admit(block)
+    assert log.admit(block) == b""
+    now[0] = allowance.PAUSE_SECONDS
+    assert log.admit(b"next\n").startswith(b"muster: dropped 1")
+    assert log.admit(b"more\n") == b"more\n"
