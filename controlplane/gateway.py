@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
@@ -37,7 +39,7 @@ class _Django(ASGIHandler):
 
 class Gateway:
     def __init__(self) -> None:
-        self._django = _Django()
+        self._django: Callable[[Any, Any, Any], Awaitable[None]] = _Django()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

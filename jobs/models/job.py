@@ -29,7 +29,7 @@ class JobQuerySet(models.QuerySet["Job"]):
         if user.is_superuser:
             return self
         # Given an OR, SQLite would fetch and sort all of a member's jobs to list the latest few.
-        return self.exclude(~Q(owner=user), ~Q(queue__in=user.queues.all()))
+        return self.exclude(~Q(owner=user), ~Q(queue__in=user.queue_ids))
 
     def listed_for(self, user: Any) -> "JobQuerySet":
         """Those that the user may know of."""

@@ -1,0 +1,61 @@
+"""What a release wrote and spoke must go on working. Add files for each release; never change one."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from controlplane.backup.archive import DATABASE
+from muster import protocol
+from tests.support.cluster import Cluster
+
+HERE = Path(__file__).parent
+SENT_BY_AGENTS = ("Report", "LogBatch", "Answer", "SeenResources")
+
+
+def shapes(*names):
+    """Each message or enumeration in the named ones: its fields or values, and those that it needs."""
+    found = {}
+    for name in names:
+        schema = getattr(protocol, name).model_json_schema()
+        for title, each in {**schema.get("$defs", {}), name: schema}.items():
+            found[title] = {
+                "has": sorted(each.get("properties") or each["enum"]),
+                "needs": sorted(each.get("required", ())),
+            }
+    return found
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("protocol-*.json")), ids=lambda path: path.stem)
+def test_an_older_agent_is_still_understood_and_still_told_all_that_it_reads(path):
+    then, heard, told = (
+        json.loads(path.read_text()),
+        shapes(*SENT_BY_AGENTS),
+        shapes("Desired", "LogReceipt", "Stores"),
+    )
+    for name, shape in then["sends"].items():
+        assert set(shape["has"]) <= set(heard[name]["has"]), name
+        assert set(heard[name]["needs"]) <= set(shape["needs"]), name
+    for name, shape in then["reads"].items():
+        assert set(shape["has"]) <= set(told[name]["has"]), name
+
+
+def test_a_field_from_a_later_version_is_ignored():
+    assert protocol.Desired.model_validate({"digest": "a", "orders": [], "later": 1}).digest == "a"
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("database-*.jsonl")), ids=lambda path: path.stem)
+def test_an_older_database_is_migrated_whole(path, tmp_path):
+    with tarfile.open(backup := tmp_path / "backup.tar.gz", "w:gz") as archive:
+        archive.add(path, DATABASE)
+    with Cluster(tmp_path) as cluster:
+        assert (restored := cluster.cli("restore", backup)).returncode == 0, restored.stderr
+        client = cluster.up("--nodes", 0).client
+        states = {job["name"]: job["state"] for job in client.jobs()}
+        assert states == {"trained": "succeeded", "sweep": "suspended", "sweep[0]": "suspended"}
+        assert [(each["outcome"], each["checkpoint_step"]) for each in client.attempts("trained")] == [
+            ("preempted", 7),
+            ("succeeded", None),
+        ]
+        assert (len(client.preemptions()), client.usage()[0]["name"]) == (1, "admin")
