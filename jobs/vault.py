@@ -71,11 +71,7 @@ def why_unavailable(owner_id: int, names: Collection[str]) -> str | None:
 
 
 def values_to_mask(attempt: Attempt) -> list[str]:
-    """An attempt that has ended keeps no copy, but a lost node may still send its last lines."""
-    if attempt.sealed_secrets is None:
-        return []
-    sealed = attempt.sealed_secrets or sealed_secrets(attempt.job.owner_id, attempt.job.spec.secrets or ())
-    return list(unseal(sealed).values())
+    return list(unseal(attempt.sealed_secrets or {}).values())
 
 
 def _cipher() -> MultiFernet:

@@ -7,10 +7,11 @@ store, and `@NODE/workdir/…` is a file that the job wrote into its working dir
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from jobs.models import Job
 from jobs.states import Conflict
-from muster.protocol import MAX_LISTED, Answer, Errand, Excerpt, FileInfo, Listing, Place
+from muster.protocol import MAX_LISTED, Answer, Capability, Errand, Excerpt, FileInfo, Listing, Place
 from scheduler.errands import ask
 from scheduler.models import Node, NodeState, Placement
 
@@ -24,7 +25,7 @@ class Source:
 
 def list_outputs(job: Job) -> tuple[list[FileInfo], list[str]]:
     """The files, and a warning for each place that could not be listed whole."""
-    files, warnings, sources = [], [], _sources(job)
+    files, sources, warnings = [], _sources(job), list(_left_behind(job))
     for place in Place:
         chosen = [source for source in sources if source.place == place]
         ready = [source.node.agent_id for source in chosen if source.node.state == NodeState.READY]
@@ -71,6 +72,19 @@ def open_output(job: Job, path: str) -> tuple[int, Iterator[bytes]]:
 
     first = read(0)
     return first.files[0].size, blocks(first)
+
+
+def _left_behind(job: Job) -> Iterator[str]:
+    used = Placement.objects.filter(replica__attempt__job=job, replica__rank=0).exclude(
+        replica__output_dir=""
+    )
+    for folder, node in dict.fromkeys(
+        (each.replica.output_dir, each.node) for each in used.select_related("replica", "node")
+    ):
+        if Capability.PROCESS in node.capabilities and not PurePosixPath(folder).is_relative_to(
+            node.store_path
+        ):
+            yield f"Its outputs in {folder} are not listed, because {node} now has another store."
 
 
 def _locate(job: Job, path: str) -> tuple[Node, Place, str]:

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from jobs.audit import SCHEDULER, record
 from jobs.logs import delete_logs, jobs_with_logs
-from jobs.models import Event, Job, Replica
+from jobs.models import Attempt, Event, Job, Replica
 from jobs.states import LIVE_JOB_STATES
 from jobs.uploads import upload_path
 from muster.units import counted
@@ -38,6 +38,7 @@ def _delete_logs(before: datetime) -> int:
         old = list(Job.objects.filter(pk__in=batch, ended_at__lt=before).values_list("pk", flat=True))
         with transaction.atomic():
             Job.objects.filter(pk__in=old).update(logs_deleted=True)
+            Attempt.objects.filter(job__in=old).update(sealed_secrets=None)
             Replica.objects.filter(attempt__job__in=old).update(last_lines="")
         for job_id in old:
             delete_logs(job_id)

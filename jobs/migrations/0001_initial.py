@@ -105,7 +105,7 @@ class Migration(migrations.Migration):
                 ('number', models.PositiveIntegerField()),
                 ('state', models.CharField(choices=[('starting', 'Starting'), ('running', 'Running'), ('stopping', 'Stopping'), ('ended', 'Ended')], default='starting', max_length=16)),
                 ('token', models.CharField(default=jobs.models.job.new_key, editable=False, max_length=32)),
-                ('sealed_secrets', models.JSONField(editable=False, help_text='As they were at its start; emptied at its end. Null if it has none.', null=True)),
+                ('sealed_secrets', models.JSONField(editable=False, help_text='As they were at its start. Kept as long as its logs, to mask them.', null=True)),
                 ('cluster_spec', models.JSONField(null=True)),
                 ('agreement', models.CharField(blank=True, max_length=300)),
                 ('deadline', models.DateTimeField(db_index=True, help_text='Of the barrier, then of the time limit.', null=True)),

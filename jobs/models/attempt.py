@@ -30,7 +30,7 @@ class Attempt(models.Model):
     sealed_secrets = models.JSONField(
         null=True,
         editable=False,
-        help_text="As they were at its start; emptied at its end. Null if it has none.",
+        help_text="As they were at its start. Kept as long as its logs, to mask them.",
     )
     cluster_spec = models.JSONField(null=True)
     agreement = models.CharField(max_length=300, blank=True)

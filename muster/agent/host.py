@@ -23,7 +23,7 @@ from muster.agent.errands import Errands
 from muster.agent.gpus import discover_gpus, watch_gpus
 from muster.agent.network import Network
 from muster.agent.notices import watch_platform
-from muster.agent.stores import find_store, open_to_every_account, watch_store
+from muster.agent.stores import find_store, watch_store
 from muster.files import read_or_create
 from muster.home import claim
 from muster.protocol import Capability, DeviceInfo, Inventory, NodeInfo
@@ -67,7 +67,6 @@ def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
         store = find_store(connection, host.pool, host.shared, host.state)
         if host.accounts.switches:
             host.state.chmod(0o711)
-            open_to_every_account(store)
         inventory = Inventory(pool=host.pool, store=store, nodes=describe_nodes(host))
         parts = (
             host.state,
@@ -83,7 +82,7 @@ def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
             else ProcessDriver(*parts)
         )
         agent = Agent(connection, driver, Errands(store, host.state, host.network.address, connection.answer))
-        _in_background(watch_store, store, agent.note_trouble)
+        watch_store(store, agent.note_trouble, open_to_all=host.accounts.switches)
         _in_background(_keep_tidy, driver)
         if host.platform:
             _in_background(watch_platform, PLATFORMS[host.platform](), agent.announce)

@@ -19,7 +19,7 @@ def in_dependency_order(specs: Sequence[JobSpec]) -> list[int]:
     for position, spec in enumerate(specs):
         graph[position] = []
         for name in (after.job for after in spec.after or () if not is_id(after.job)):
-            named = [other for other, each in enumerate(specs) if each.name == name]
+            named = [other for other, each in enumerate(specs) if each.name == name and other != position]
             if len(named) > 1:
                 raise SpecError({"after": f"{len(named)} jobs in the file are named {name!r}; rename them"})
             graph[position] += named

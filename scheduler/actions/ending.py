@@ -34,7 +34,6 @@ def end_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica], *, acto
         setback=verdict.setback or "",
         first_failure=verdict.culprit,
         progressed=_progressed(attempt, verdict.outcome, ran),
-        sealed_secrets=attempt.sealed_secrets and {},
         ended_at=now,
     )
     message = f"Attempt {attempt.number} ended as {verdict.outcome}. {verdict.reason}"

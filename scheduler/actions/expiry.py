@@ -39,6 +39,7 @@ def expire(job_id: int, *, actor: Actor) -> None:
         job.expired, job.expires_at, job.source = True, None, ""
         job.logs_deleted = True
         job.save(update_fields=["expired", "logs_deleted", "expires_at", "source"])
+        job.attempts.update(sealed_secrets=None)
         Replica.objects.filter(attempt__job=job).update(last_lines="")
         record("job.expired", "Its `keep_for` ran out, so its logs were deleted.", actor=actor, job=job)
         transaction.on_commit(partial(delete_logs, job.pk))

@@ -14,6 +14,7 @@ from muster.agent.accounts import Accounts
 from muster.agent.agent import Agent
 from muster.agent.drivers.process.driver import ProcessDriver
 from muster.agent.network import named_network
+from muster.agent.stores import find_store, why_unusable
 from muster.transport import ApiError
 from tests.support.cluster import ME, Cluster
 from tests.support.waiting import wait_until
@@ -110,6 +111,14 @@ def small_disk(tmp_path):
         pytest.skip("needs root, to mount a small disk")
     yield tmp_path
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_store_whose_mount_is_missing_is_not_made_again_beneath_it(small_disk, tmp_path_factory):
+    shared, state = small_disk / "store", tmp_path_factory.mktemp("state")
+    store = find_store(None, "default", shared, state)
+    shared.rename(small_disk / "unmounted")
+    assert (find_store(None, "default", shared, state), shared.exists()) == (store, False)
+    assert why_unusable(store) == "it is not mounted"
 
 
 def test_a_job_can_be_stopped_on_a_full_disk(small_disk):

@@ -102,14 +102,24 @@ def test_nobody_gets_root_or_a_system_account_by_default(lab, user, problem):
 
 
 def test_the_local_nodes_run_an_admins_job_as_whoever_started_them(lab):
-    assert run(lab, "admin", ["id", "-u"], far=False)[1] == "0\n"
+    assert run(lab, "admin", "id -u; stat -c %a . $MUSTER_OUTPUT_DIR/..", far=False)[1] == "0\n700\n700\n"
 
 
 def test_paths_are_checked_and_entered_with_the_owners_rights(lab):
     (closed := lab.folder / "bos").mkdir(0o700)
     os.chown(closed, BO, BO)
     assert run(lab, "robert", ["pwd"], workdir=str(closed))[1] == f"{closed}\n"
-    assert "Permission denied" in run(lab, "ann", ["pwd"], workdir=str(closed))[0]["reason"]
+    (closed / "tool").touch(0o755)
+    for command, fields in (
+        (["pwd"], {"workdir": str(closed)}),
+        (["true"], {"required_paths": [f"{closed}/tool"]}),
+    ):
+        job, _ = run(lab, "ann", command, **fields)
+        assert ("Permission denied" in job["reason"], job["attempt_count"]) == (True, 1)
+    assert (
+        "could not start: command not found"
+        in run(lab, "ann", ["tool"], env={"PATH": str(closed)})[0]["reason"]
+    )
 
 
 def test_everything_works_as_an_ordinary_user(tmp_path):

@@ -88,6 +88,12 @@ def test_run_does_not_fall_back_on_another_python_where_the_callers_is_broken(cl
     assert cluster.cli("run", "--no-environment", *flags, env=activated).returncode == 0
 
 
+def test_a_setup_with_a_trap_of_its_own_still_passes_on_its_variables(cluster):
+    assert (
+        output_of(cluster, "echo $MADE", setup="trap 'echo tidied' EXIT; export MADE=yes") == "tidied\nyes\n"
+    )
+
+
 def test_a_cancel_ends_a_setup(cluster):
     job = cluster.submit(["true"], setup="sleep 600 & echo $!; wait")
     pid = int(cluster.await_log(job, "\n"))

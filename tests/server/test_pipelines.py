@@ -1,6 +1,7 @@
 """Arrays, dependencies, and starting from another job's checkpoint."""
 
 import random
+from functools import partial
 
 import pytest
 import yaml
@@ -9,7 +10,9 @@ from jobs.models import Job
 from jobs.spec.errors import SpecError
 from jobs.states import Conflict
 from muster import protocol
+from scheduler import errands, outputs
 from scheduler.actions import jobs as actions
+from scheduler.models import Node
 from tests.support.cluster import job_spec
 from tests.support.pages import signed_in, text_of
 
@@ -140,6 +143,22 @@ def test_a_failed_dependency_ends_its_dependants_with_a_reason(world):
     assert states(second) == ["cancelled"] * 2
 
 
+def test_a_job_may_follow_an_earlier_one_of_its_own_name(world, api):
+    first = world.start(name="train")
+    assert (
+        post(api, job_spec(["train"], name="train", after="train"))
+        .json()["reason"]
+        .endswith(f"job {first.pk} to succeed.")
+    )
+
+
+def test_outputs_in_a_store_that_its_node_has_left_are_not_passed_over_in_silence(world, monkeypatch):
+    monkeypatch.setattr(outputs, "ask", partial(errands.ask, patience=0))
+    job = world.start()
+    Node.objects.update(store_path="/nfs")
+    assert f"/shared/{job.folder}/output" in outputs.list_outputs(job)[1][0]
+
+
 def test_a_pipeline_in_one_file_may_be_in_any_order_and_be_submitted_twice(world, api):
     pipeline = job_spec(["evaluate"], name="evaluate", after="train"), job_spec(["train"], name="train")
     for _ in range(2):
@@ -150,7 +169,7 @@ def test_a_pipeline_in_one_file_may_be_in_any_order_and_be_submitted_twice(world
 @pytest.mark.parametrize(
     ("edges", "problem"),
     [
-        ({"a": "a"}, "a waits for a; break the cycle"),
+        ({"a": "a"}, "you have no job named 'a'"),
         ({"a": "b", "b": "c", "c": "a"}, "a waits for b, which waits for c, which waits for a;"),
         ({"a": None, "b": "nobody"}, "you have no job named 'nobody'"),
         ({"a": 999}, "there is no job 999"),

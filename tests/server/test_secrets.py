@@ -38,7 +38,6 @@ def test_a_secret_reaches_the_replica_and_nowhere_else(world, api):
     shown += [api.get("/api/v1/secrets/").text, Log(replica).path.read_text()]
     shown += [repr(list(model.objects.values())) for model in (Job, Attempt, Replica, Event, Secret)]
     assert not [text for text in shown if VALUE in text]
-    assert job.attempts.get().sealed_secrets == {}
 
 
 @pytest.mark.parametrize("cut", range(4, 4 + len(VALUE), 3))
@@ -51,11 +50,13 @@ def test_a_secret_is_masked_wherever_a_chunk_ends(world, cut):
     assert Log(replica).path.read_text() == f"key {STARS} end\n"
 
 
-def test_a_running_attempt_keeps_and_masks_the_value_that_it_started_with(world):
+def test_an_attempt_keeps_and_masks_the_value_that_it_started_with(world):
     (replica,) = world.replicas(world.start(secrets=["HF_TOKEN"]))
     vault.set_secret("HF_TOKEN", "another value", actor=world.actor)
+    assert world.order(replica).launch.env["HF_TOKEN"] == VALUE
+    world.exit(replica)
     world.write_log(replica, VALUE)
-    assert (world.order(replica).launch.env["HF_TOKEN"], Log(replica).path.read_text()) == (VALUE, STARS)
+    assert Log(replica).path.read_text() == STARS
 
 
 @given(st.lists(st.text("ab\né", min_size=4, max_size=20), max_size=3), st.text("ab\né", max_size=30))

@@ -21,14 +21,15 @@ USUAL_CONDA_ROOTS = (
 
 
 def setup_script(environment: Environment, variables: Mapping[str, str], directory: Path, dump: Path) -> str:
-    """However it ends, it leaves its variables in `dump`."""
-    lines = [f"trap {quote(f'/usr/bin/env -0 >{quote(str(dump))}')} EXIT"]
+    """It leaves its variables in `dump` at any `exit`; and at its end, in case it has replaced that trap."""
+    leave = f"/usr/bin/env -0 >|{quote(str(dump))}"
+    lines = [f"trap {quote(leave)} EXIT"]
     if environment.conda:
         lines += _activate_conda(_find_conda(environment.conda, variables, directory))
     if environment.venv:
         lines += _activate_venv(on_this_host(environment.venv, variables, directory))
     # In `eval`, so that bash's messages count lines from the user's first.
-    return "; ".join([*lines, "set -eo pipefail", f"eval {quote(environment.setup or '')}"])
+    return "; ".join([*lines, "set -eo pipefail", f"eval {quote(environment.setup or '')}", leave])
 
 
 def on_this_host(path: str, variables: Mapping[str, str], directory: Path) -> Path:

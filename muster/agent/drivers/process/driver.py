@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import os
 import select
@@ -53,7 +54,9 @@ class ProcessDriver:
         self._bell = open_bell(self._bell_path)
         self._runtime = environment.install_runtime(state)
         self._variables = environment.DEFAULTS | network.variables | environment.inherited_variables(passed)
-        self._workspace = Workspace(state / "work", Path(inventory.store.path), download)
+        self._workspace = Workspace(
+            state / "work", Path(inventory.store.path), download, private=accounts.switches
+        )
         self._spawner = Spawner(environment.inherited_variables(()))
         self._folders = {path.name: ReplicaFolder(path) for path in self._root.iterdir() if path.is_dir()}
         self._orders: dict[str, Order] = {}
@@ -139,7 +142,15 @@ class ProcessDriver:
         except JobFaultError as error:
             self._refuse(order.key, Refusal(message=str(error)[:1000], code=error.code))
         except (OSError, MusterError) as error:
-            self._refuse(order.key, Refusal(message=str(error)[:1000].rstrip(".")))
+            # Rights and quotas are the job's own matter, and must not count against the node.
+            is_own = isinstance(error, OSError) and error.errno in (
+                errno.EACCES,
+                errno.EDQUOT,
+                errno.ENAMETOOLONG,
+            )
+            self._refuse(
+                order.key, Refusal(message=str(error)[:1000].rstrip("."), code=1 if is_own else None)
+            )
         finally:
             self._preparing.discard(order.key)
             self.wake()

@@ -1,5 +1,4 @@
 import os
-import shutil
 from pathlib import Path
 
 
@@ -13,13 +12,16 @@ class JobFaultError(Exception):
 
 def check_program(program: str, path: str, directory: Path) -> None:
     shown = repr(program[:200])
-    if os.sep in program:
-        if not (directory / program).is_file():
-            raise JobFaultError(f"command not found: {shown}", 127)
-        if not os.access(directory / program, os.X_OK):
+    if os.sep not in program:
+        if not any(_can_run(directory / part / program) for part in path.split(os.pathsep)):
+            hint = " (in a list, each argument is an item of its own)" if " " in program else ""
+            raise JobFaultError(f"command not found: {shown}{hint}", 127)
+    elif not _can_run(directory / program):
+        if os.path.isfile(directory / program):  # noqa: PTH113 (Path's raises on a closed folder)
             raise JobFaultError(f"{shown} is not executable; chmod +x it, or name its interpreter", 126)
-    elif not shutil.which(
-        program, path=os.pathsep.join(str(directory / part) for part in path.split(os.pathsep))
-    ):
-        hint = " (in a list, each argument is an item of its own)" if " " in program else ""
-        raise JobFaultError(f"command not found: {shown}{hint}", 127)
+        raise JobFaultError(f"command not found: {shown}", 127)
+
+
+def _can_run(path: Path) -> bool:
+    """With this thread's rights. `shutil.which` would ask with root's."""
+    return os.access(path, os.X_OK, effective_ids=True) and path.is_file()

@@ -108,8 +108,12 @@ class Supervisor:
                 code = 128 - code if code < 0 else code
                 last_words = last_line(self._folder.log).rstrip(".")
                 raise JobFaultError(f"its setup exited with code {code}: {last_words}".rstrip(": "), code)
+            if not (variables := self._folder.read_variables()):
+                raise JobFaultError(
+                    "its setup left no variables; let it reach its end, without `exec` or `exit`"
+                )
             if setup.program is not None:
-                path = (self._folder.read_variables() or setup.env).get("PATH", "")
+                path = variables.get("PATH", "")
                 directory = Path(self._brief().directory)
                 with acting_as(self._account()):
                     check_program(setup.program, path, directory)

@@ -29,8 +29,9 @@ class Places:
 
 
 class Workspace:
-    def __init__(self, work: Path, store: Path, download: Download) -> None:
+    def __init__(self, work: Path, store: Path, download: Download, *, private: bool = False) -> None:
         self._work, self._store, self._download = work, store, download
+        self._mode = 0o700 if private else 0o777
         self._guard = threading.Lock()
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._unused_since: dict[str, float] = {}
@@ -49,9 +50,9 @@ class Workspace:
         with acting_as(account):
             if not directory.is_dir():
                 raise JobFaultError(f"its workdir {directory} does not exist there")
-            kept.mkdir(mode=0o700 if account else 0o777, parents=True, exist_ok=True)
-            places.checkpoints.mkdir(exist_ok=True)
-            places.output.mkdir(exist_ok=True)
+            kept.mkdir(self._mode, parents=True, exist_ok=True)
+            places.checkpoints.mkdir(self._mode, exist_ok=True)
+            places.output.mkdir(self._mode, exist_ok=True)
             for path in preparation.required_paths:
                 if not on_this_host(path, variables, directory).exists():
                     raise JobFaultError(f"{path[:500]} does not exist there")
@@ -78,7 +79,7 @@ class Workspace:
         """A job's replicas and attempts on this host share one directory, and what they write in it stays."""
         directory = self._work / preparation.folder
         with self._lock(preparation.folder):
-            directory.mkdir(mode=0o700 if account else 0o777, exist_ok=True)
+            directory.mkdir(self._mode, exist_ok=True)
             hand_over(directory, account)
             if preparation.code and not copies.is_unpacked(directory):
                 copies.unpack(preparation.code, directory, self._download, account)
