@@ -82,6 +82,20 @@ def test_killing_the_agent_or_the_api_server_restarts_nothing(cluster, train):
     cluster.lab.await_nodes()
 
 
+def test_a_pod_deleted_while_the_agent_is_down_is_not_taken_to_have_finished(cluster):
+    command = "trap 'exit 0' TERM; echo up; [ $MUSTER_ATTEMPT = 2 ] || { sleep 600 & wait; }"
+    job = cluster.run(command, name="unseen")
+    cluster.await_log(job, "up")
+    cluster.kill_agent()
+    cluster.kubectl("delete", "pod/unseen-worker-0", "--wait=false")
+    confirmed = "--for=jsonpath={.metadata.deletionGracePeriodSeconds}=0"
+    cluster.kubectl("wait", "pod/unseen-worker-0", confirmed, "--timeout=60s")
+    cluster.start_agent()
+
+    cluster.await_state(job, "succeeded")
+    assert cluster.outcomes(job) == ["preempted", "succeeded"]
+
+
 def test_a_lost_node_costs_no_retry(cluster):
     # Kubernetes waits five minutes for a node, unless the pod says otherwise.
     patience = {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute", "tolerationSeconds": 1}

@@ -18,6 +18,8 @@ UNPACKER = "muster-code"
 # What a container engine exits with when it cannot make the container.
 CANNOT_CREATE = 125
 
+# The kubelet confirms a deletion with one of its own, which moves the timestamp to after the exit.
+_CONFIRM_SECONDS = 30.0
 _NO_ROOM = re.compile(r"OutOf.*|UnexpectedAdmissionError")
 _EVICTED = ("Evicted", "Preempting", "Terminated", "NodeShutdown", "NodeLost")
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff")
@@ -130,11 +132,14 @@ class Pod:
 
     @property
     def outlived_its_command(self) -> bool:
-        """Whether the main container had ended by the time that the pod was deleted."""
+        """Whether the main container had certainly ended before the pod was deleted."""
         ended, kill_at = self.termination, self.kill_at
         return bool(
             ended
-            and (kill_at is None or on_our_clock(ended["finishedAt"]) + 0.5 < kill_at - (self.grace or 0))
+            and (
+                kill_at is None
+                or on_our_clock(ended["finishedAt"]) + _CONFIRM_SECONDS < kill_at - (self.grace or 0)
+            )
         )
 
     @property
