@@ -24,7 +24,8 @@ class Local:
         return Client(**json.loads((self.home / "client.json").read_text()))
 
     def processes(self) -> list[psutil.Process]:
-        return [server := psutil.Process(self.pid), *server.children(recursive=True)]
+        server = psutil.Process(self.pid)
+        return [server, *server.children(recursive=True)]
 
     def resident_mb(self) -> int:
         return round(sum(process.memory_info().rss for process in self.processes()) / 1e6)

@@ -36,7 +36,8 @@ def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
     def compiled() -> tuple[Any, Any, str, Any]:
         queryset = build(*map(_Argument, range(build.__code__.co_argcount)))  # type: ignore[call-arg, arg-type]
         compiler = queryset.query.get_compiler(connection.alias)
-        return queryset, compiler, *compiler.as_sql()
+        sql, template = compiler.as_sql()
+        return queryset, compiler, sql, template
 
     @wraps(build)
     def run(*arguments: P.args, **_: P.kwargs) -> list[Row]:

@@ -22,3 +22,11 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"{report.longrepr[2]} (--all forbids skipping)"
     return report
+
+
+def pytest_collection_modifyitems(items):
+    """Two tests run whole suites. They go early, and far apart, so that two workers take them."""
+    for name, position in (("test_postgres.py", -(-len(items) // 3)), ("test_kubernetes.py", 0)):
+        for item in [item for item in items if item.path.name == name]:
+            items.remove(item)
+            items.insert(position, item)

@@ -113,6 +113,7 @@ def test_a_token_is_shown_once_and_can_be_revoked(world, console):
 
     assert Token.objects.find(secret, TokenKind.AGENT) is None
     assert [event.kind for event in Event.objects.filter(user=world.admin)] == [
+        "user.signed_in",
         "token.created",
         "token.revoked",
     ]
