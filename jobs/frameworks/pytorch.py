@@ -90,10 +90,9 @@ def _elastic_ranks(gang: Gang, member: Member, rendezvous: Rendezvous) -> dict[s
     sizes = [role.replicas for role in gang.spec.active_roles.values()]
     own_endpoint = gang.cluster.get("worker", [gang.leader])[0]
     conf = dict(rendezvous.conf or {})
-    hosts_it = not rendezvous.endpoint and gang.cluster[member.role][member.index] == own_endpoint
-    if hosts_it and rendezvous.backend == "c10d":
-        # torchrun would guess from its host name, which often resolves to some other address.
-        conf.setdefault("is_host", "1")
+    if rendezvous.backend == "c10d" and not (rendezvous.endpoint or rendezvous.standalone):
+        # torchrun would guess from its host name: often wrongly, and alike for all replicas of one host.
+        conf.setdefault("is_host", str(int(gang.cluster[member.role][member.index] == own_endpoint)))
     # A store outside the job remembers earlier attempts, and serves other jobs.
     fresh_id = f"muster-{gang.job}-{gang.attempt}" if rendezvous.endpoint else None
     variables = {

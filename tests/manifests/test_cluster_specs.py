@@ -100,6 +100,7 @@ def test_elastic_pytorch():
         "PET_NNODES": "1:4",
         "PET_RDZV_ENDPOINT": "worker-0:20000",
         "PET_RDZV_BACKEND": "c10d",
+        "PET_RDZV_CONF": "is_host=0",  # or, on its host, it would race worker-0 for the port
         "PET_LOCAL_ADDR": "worker-1",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
@@ -115,10 +116,11 @@ def test_elastic_pytorch():
         ({"rdzvId": "x", "maxRestarts": 0}, {"PET_RDZV_ID": "x", "PET_MAX_RESTARTS": "0"}),
         (
             {"rdzvConf": [{"key": "k", "value": "v"}, {"key": "k2", "value": 2}]},
-            {"PET_RDZV_CONF": "k=v,k2=2"},
+            {"PET_RDZV_CONF": "k=v,k2=2,is_host=0"},
         ),
         ({"nProcPerNode": 2}, {"PET_NPROC_PER_NODE": "2"}),
-        ({"standalone": True}, {"PET_STANDALONE": "1"}),  # torchrun crashes on the operator's ""
+        # torchrun crashes on the operator's "", and each replica hosts a store of its own.
+        ({"standalone": True}, {"PET_STANDALONE": "1", "PET_RDZV_CONF": None}),
         ({"rdzvHost": "j-worker-0", "rdzvPort": 1}, {"PET_RDZV_ENDPOINT": "worker-0:20000"}),
         (
             {"rdzvBackend": "etcd", "rdzvHost": "etcd", "rdzvPort": 2379},
@@ -128,7 +130,7 @@ def test_elastic_pytorch():
 )
 def test_the_fields_of_an_elastic_policy(policy, expected):
     env = variables(manifest("PyTorchJob", {"Worker": 2}, elasticPolicy=policy), "worker-1")
-    assert env.items() >= expected.items()
+    assert {name: env.get(name) for name in expected} == expected
 
 
 def test_a_master_with_an_elastic_policy_gets_both_sets():
