@@ -181,6 +181,7 @@ def test_an_oversized_body_is_refused(cluster, chunked):
     assert (response.status_code, "2 MiB" in response.json()["detail"]) == (413, True)
 
 
+@pytest.mark.thorough
 def test_simulate_replays_the_clusters_own_jobs_under_another_size_or_quota(own_cluster):
     cluster = own_cluster.up("--nodes", 2, "--gpus", 2)
     assert "no ended job" in cluster.cli("simulate", "--history").stderr

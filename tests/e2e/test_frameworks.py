@@ -116,6 +116,7 @@ def test_pytorch_shrinks_for_a_newcomer_and_grows_into_idle_gpus(own_cluster, un
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["torch", "tensorflow"])
 def test_a_notice_during_start_up_costs_nothing(cluster, undisturbed, way):
     framework = COMMANDS[way][0]
@@ -189,6 +190,7 @@ def test_an_asynchronous_job_gains_and_loses_workers_while_the_rest_run_on(own_c
     ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("script", "framework"), [("torch_ddp.py", "pytorch"), ("tf_preempt.py", "tensorflow")]
 )

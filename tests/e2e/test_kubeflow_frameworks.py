@@ -53,7 +53,7 @@ def assert_every_rank_found_the_line(cluster, job, size, **filters):
         ("tfjob", "tensorflow"),
         ("pytorchjob", "torch"),
         ("pytorchjob-elastic", "torch"),
-        ("trainjob", "torch"),
+        pytest.param("trainjob", "torch", marks=pytest.mark.thorough),
         ("jaxjob", "jax"),
         ("xgboostjob", "xgboost"),
     ],
@@ -108,6 +108,7 @@ with tf.Session(server.target, config=tf.ConfigProto(device_filters=["/job:ps", 
 """
 
 
+@pytest.mark.thorough
 def test_a_dragon_job_trains_with_fewer_workers_than_its_tf_config_lists(cluster):
     env = [{"name": name, "value": value} for name, value in STAY_ON_THIS_MACHINE.items()]
     trainer = role(command=[str(needs.framework_python("tensorflow")), "-c", ASYNCHRONOUS], env=env)

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from tests.lab.cluster import GPU
 from tests.lab.images import GREETER, OTHER_SHELLS, PLAIN
 from tests.support.containers import PYTHON_MOUNTS
@@ -162,6 +164,7 @@ def test_an_mpi_launcher_gets_its_files_and_reaches_a_worker_on_the_host_network
     assert cluster.logs(job, role="launcher") == "job-worker-0 slots=1\nin worker\n"
 
 
+@pytest.mark.thorough
 def test_a_hung_job_leaves_its_stacks(cluster):
     script = """
 import time, muster_runtime

@@ -9,6 +9,8 @@ TRAINER = SCRIPTS / "torch_trainer.py"
 NEVER = -1
 QUIET = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
+pytestmark = pytest.mark.thorough
+
 
 def launch(job, size, wait_at):
     python = framework_python("torch")

@@ -107,6 +107,7 @@ def test_wherever_notices_come_it_takes_each_step_and_evaluation_once_and_ends_t
     assert run.story == undisturbed(run)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("trainer", ["huggingface", "lightning"])
 def test_resized_in_mid_epoch_it_matches_to_rounding(training, trainer):
     run = training(trainer, dropout=0, samples=48)
@@ -118,6 +119,7 @@ def test_resized_in_mid_epoch_it_matches_to_rounding(training, trainer):
     assert run.events("done")[0]["weights"] == pytest.approx(expected["done"][0]["weights"], abs=1e-9)
 
 
+@pytest.mark.thorough
 @every_trainer
 def test_killed_in_an_evaluation_it_loses_nothing_and_still_stops_early(training, trainer):
     run = training(trainer, 1, stop_early=True, epochs=9)
@@ -127,6 +129,7 @@ def test_killed_in_an_evaluation_it_loses_nothing_and_still_stops_early(training
     assert len(run.events("step")) == 12
 
 
+@pytest.mark.thorough
 @every_trainer
 def test_a_run_that_has_stopped_early_is_not_trained_further(training, job, trainer):
     callback = {"save_before_evaluation": False, "checkpoint_every": 5}
@@ -136,6 +139,7 @@ def test_a_run_that_has_stopped_early_is_not_trained_further(training, job, trai
     assert (again.events("step"), again.events("done")) == ([], first.events("done"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("trainer", "settings"),
     [
@@ -157,6 +161,7 @@ def test_outside_muster_with_evaluations_and_an_end_in_mid_epoch(training, job, 
     assert run.story == undisturbed(run)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("data", ["endless", "unknown length"])
 def test_keras_finds_its_place_in_any_kind_of_data(training, data):
     run = training("keras", data=data)
@@ -165,6 +170,7 @@ def test_keras_finds_its_place_in_any_kind_of_data(training, data):
     assert run.story == undisturbed(run)
 
 
+@pytest.mark.thorough
 def test_keras_refuses_to_go_on_untrained_if_the_saved_batch_is_gone(training):
     run = training("keras")
     run.preempt("step 3")
@@ -172,6 +178,7 @@ def test_keras_refuses_to_go_on_untrained_if_the_saved_batch_is_gone(training):
     assert run.events("evaluated") == []
 
 
+@pytest.mark.thorough
 def test_a_second_fit_has_checkpoints_of_its_own(training):
     run = training("keras", fits=2, epochs=1)
     run.preempt("end of fit")

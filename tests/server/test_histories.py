@@ -74,7 +74,7 @@ def finish_stops(world):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.thorough)])
 def test_random_histories(world, settings, policy, seed):
     settings.MUSTER_POLICY = policy
     dice = random.Random(f"{policy}{seed}")

@@ -21,11 +21,11 @@ from tests.support import needs
 RIGID = [
     "tiresias-60",
     "philly-2869ce",
-    "philly-0e4a51",
-    "philly-ee9e8c",
-    "philly-b436b2",
-    "itp-02",
-    "itp-06",
+    pytest.param("philly-0e4a51", marks=pytest.mark.thorough),
+    pytest.param("philly-ee9e8c", marks=pytest.mark.thorough),
+    pytest.param("philly-b436b2", marks=pytest.mark.thorough),
+    pytest.param("itp-02", marks=pytest.mark.thorough),
+    pytest.param("itp-06", marks=pytest.mark.thorough),
 ]
 
 
