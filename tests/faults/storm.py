@@ -21,7 +21,7 @@ from tests.support.production import production
 AGENTS = ("east", "west")
 # Faults come in bursts, so that one strikes while Muster recovers from another.
 BURST = 5
-SKEW = "import os, time\nreal = time.time\ntime.time = lambda: real() + float(os.environ['SKEW'])\n"
+SKEW = "import time\nreal = time.time\ntime.time = lambda: real() + {}\n"
 
 
 class Storm:
@@ -32,8 +32,6 @@ class Storm:
         self.links = {name: Link(int(cluster.client.url.rpartition(":")[2])) for name in AGENTS}
         flags = ["--gpus", 2, "--shared", cluster.folder / "store"]
         self.agents = {name: cluster.agent(name, *flags, url=link.url) for name, link in self.links.items()}
-        (cluster.folder / "skew").mkdir()
-        (cluster.folder / "skew" / "sitecustomize.py").write_text(SKEW)
         self.workload = Workload(cluster, seed)
 
     @contextmanager
@@ -44,8 +42,12 @@ class Storm:
         self.agents[name] = self.cluster.start(name, self.agents[name].args, env=self.cluster.env | variables)
 
     def skew_clock(self):
-        path = f"{self.cluster.folder / 'skew'}:{self.cluster.env['PYTHONPATH']}"
-        return self.kill_agent(PYTHONPATH=path, SKEW=str(self.chance.uniform(-86400, 86400)))
+        """Through the module path, which the agent's supervisors inherit."""
+        seconds = self.chance.randint(-86400, 86400)
+        folder = self.cluster.folder / f"skew{seconds}"
+        folder.mkdir(exist_ok=True)
+        (folder / "sitecustomize.py").write_text(SKEW.format(seconds))
+        return self.kill_agent(PYTHONPATH=f"{folder}:{self.cluster.env['PYTHONPATH']}")
 
     @contextmanager
     def cut_off_agent(self, *, declare_lost=False):
