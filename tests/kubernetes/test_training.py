@@ -96,7 +96,6 @@ def test_a_pod_deleted_while_the_agent_is_down_is_not_taken_to_have_finished(clu
     assert cluster.outcomes(job) == ["preempted", "succeeded"]
 
 
-@pytest.mark.thorough
 def test_a_lost_node_costs_no_retry(cluster):
     # Kubernetes waits five minutes for a node, unless the pod says otherwise.
     patience = {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute", "tolerationSeconds": 1}

@@ -90,7 +90,6 @@ def undisturbed(run):
     return plain.story
 
 
-@pytest.mark.thorough
 @every_trainer
 def test_wherever_notices_come_it_takes_each_step_and_evaluation_once_and_ends_the_same(training, trainer):
     run = training(trainer)
