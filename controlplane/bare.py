@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from django.db import connection
+from django.db import close_old_connections
 
 from muster.units import about_memory
 
@@ -30,9 +30,7 @@ async def in_database(work: Callable[..., T], *arguments: Any) -> T:
         try:
             return work(*arguments)
         finally:
-            # PostgreSQL's goes back to its pool. SQLite's is cheaper kept than opened again.
-            if connection.vendor != "sqlite":
-                connection.close()
+            close_old_connections()
 
     return await asyncio.get_running_loop().run_in_executor(_pool, run)
 

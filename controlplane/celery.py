@@ -2,10 +2,16 @@
 
 import os
 
-from celery import Celery
+from celery import Celery, signals
+from django.db import close_old_connections
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "controlplane.settings")
 
 app = Celery("muster", include=["scheduler.tasks"])
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.set_default()
+
+
+@signals.task_postrun.connect
+def _hand_back_connection(**_: object) -> None:
+    close_old_connections()

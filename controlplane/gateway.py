@@ -3,21 +3,16 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any
 
-from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.core.handlers.asgi import ASGIHandler
 from django.db import DatabaseError
-from django.http import HttpRequest, HttpResponseBase
 from django.urls import get_resolver
 
 from controlplane.accounts.authentication import BAD_TOKEN, bearer_secret
 from controlplane.accounts.models import Token, TokenKind
 from controlplane.agents import serve_agent
 from controlplane.bare import HttpError, Receive, Scope, Send, header, in_database, limited, reply_error
-from controlplane.sqlite.base import KEEPS_CONNECTIONS
+from controlplane.handler import PooledHandler
 from muster.archive import MAX_ARCHIVE_BYTES
 from scheduler.doorbell import doorbell
 from scheduler.listening import PULSE_SECONDS, pulse
@@ -27,19 +22,9 @@ UPLOADS = "/api/v1/uploads/"
 logger = logging.getLogger(__name__)
 
 
-class _Django(ASGIHandler):
-    """Every view is synchronous. Django would change threads for each middleware; this does so once."""
-
-    def __init__(self) -> None:
-        self.load_middleware(is_async=False)
-
-    async def get_response_async(self, request: HttpRequest) -> HttpResponseBase:
-        return await sync_to_async(self.get_response)(request)
-
-
 class Gateway:
     def __init__(self) -> None:
-        self._django: Callable[[Any, Any, Any], Awaitable[None]] = _Django()
+        self._django = PooledHandler()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -66,7 +51,6 @@ async def _body_limit(scope: Scope) -> int:
 
 async def _lifespan(receive: Receive, send: Send) -> None:
     await receive()
-    KEEPS_CONNECTIONS.set()
     _settle_in()
     tasks = [asyncio.create_task(_keep_pulsing())]
     if settings.REDIS_URL:

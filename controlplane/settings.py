@@ -158,7 +158,9 @@ if env.str("DATABASE_URL", ""):
     _database = env.db_url("DATABASE_URL")
 if _database.get("ENGINE", "").endswith("sqlite3"):
     _database["ENGINE"] = "controlplane.sqlite"
+    _database["CONN_MAX_AGE"] = None  # each thread keeps its own; PostgreSQL's go back to their pool
     _database["OPTIONS"] = {
+        "cached_statements": 512,
         # A deferred transaction that reads and then writes fails at once if another is writing.
         "transaction_mode": "IMMEDIATE",
         "timeout": 30,
@@ -188,6 +190,8 @@ if REDIS_URL:
 else:
     CELERY_BROKER_TRANSPORT = "controlplane.embedded.broker:Transport"
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
+# Celery would close the whole pool around every task. `controlplane.celery` hands back just the connection.
+CELERY_DB_REUSE_MAX = 10**12
 CELERY_TASK_DEFAULT_QUEUE = "muster"
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_TIME_LIMIT = 300

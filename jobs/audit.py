@@ -8,7 +8,7 @@ from typing import Any, Self
 from django.db import transaction
 
 from jobs.models import Event, Job
-from jobs.prepared import insert_copies
+from jobs.writes import insert, insert_copies
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ logger = logging.getLogger("muster.audit")
 
 
 def record(kind: str, message: str, *, actor: Actor, job: Job | None = None, node: str = "") -> None:
-    Event.objects.create(kind=kind, message=message, actor=actor.name, user=actor.user, job=job, node=node)
+    insert(Event(kind=kind, message=message, actor=actor.name, user=actor.user, job=job, node=node))
     fields = {"kind": kind, "actor": actor.name, "job": job and job.pk, "node": node or None}
     if logger.isEnabledFor(logging.INFO):
         transaction.on_commit(lambda: logger.info("%s", message, extra={"fields": fields}))

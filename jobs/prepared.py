@@ -4,17 +4,46 @@ Django takes ten times as long to build a small query as the database takes to a
 ending a job asks dozens. This is for those; write any other query in the usual way.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from copy import copy
+import re
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cache, wraps
+from operator import itemgetter
 from typing import Any, ParamSpec, TypeVar
 
-from django.db import connection
+from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Expression, Field, Model, QuerySet
+from django.db.models import query as querying
+from django.db.models.utils import create_namedtuple_class
 
 P = ParamSpec("P")
 Row = TypeVar("Row")
+
+
+def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
+    """`build` is called once, with stand-ins. It may only compare columns with its arguments.
+
+    They are positional. Each is a number, a string or a time, or for `__in` a list of numbers or strings.
+    """
+
+    @cache
+    def statement() -> _Statement:
+        return _Statement(build(*map(_Argument, range(build.__code__.co_argcount))))  # type: ignore[call-arg, arg-type]
+
+    @wraps(build)
+    def run(*arguments: P.args, **_: P.kwargs) -> list[Row]:
+        return statement().run(arguments)
+
+    return run
+
+
+def first(rows: list[Row]) -> Row | None:
+    return rows[0] if rows else None
+
+
+def placeholders(count: int) -> str:
+    """For between brackets. SQL has no empty list, but nothing equals NULL."""
+    return ", ".join(["%s"] * count) or "NULL"
 
 
 class _Argument(Expression):
@@ -26,53 +55,54 @@ class _Argument(Expression):
         return "%s", [self]
 
 
-def prepared(build: Callable[P, QuerySet[Any, Row]]) -> Callable[P, list[Row]]:
-    """`build` is called once, with stand-ins. It may only compare columns with its arguments.
+class _Statement:
+    def __init__(self, queryset: QuerySet[Any, Any]) -> None:
+        self._compiler: Any = queryset.query.get_compiler(DEFAULT_DB_ALIAS)
+        sql, self._parameters = self._compiler.as_sql()
+        self._pieces = re.split("(?<!%)%s", sql)
+        self._converters = self._compiler.get_converters([column for column, *_ in self._compiler.select])
+        self._make_row = _row_maker(queryset, self._compiler)
 
-    They are positional, and each is a number, a string or a time: never a model, a list or None.
-    """
-
-    @cache
-    def compiled() -> tuple[Any, Any, str, Any]:
-        queryset = build(*map(_Argument, range(build.__code__.co_argcount)))  # type: ignore[call-arg, arg-type]
-        compiler = queryset.query.get_compiler(connection.alias)
-        sql, template = compiler.as_sql()
-        return queryset, compiler, sql, template
-
-    @wraps(build)
-    def run(*arguments: P.args, **_: P.kwargs) -> list[Row]:
-        queryset, compiler, sql, template = compiled()
-        values = [
-            _adapted(arguments[each.position]) if isinstance(each, _Argument) else each for each in template
-        ]
-        # Django still runs the query and makes its rows, through copies that are this call's own.
-        compiler, query = copy(compiler), copy(queryset.query)
-        compiler.connection, compiler.as_sql = connection, lambda: (sql, values)
-        query.get_compiler = lambda *_, **__: compiler
-        fresh = type(queryset)(queryset.model, query)
-        fresh._iterable_class, fresh._fields = queryset._iterable_class, queryset._fields
-        return list(fresh)
-
-    return run
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        connection = connections[DEFAULT_DB_ALIAS]
+        sql, values = [self._pieces[0]], []
+        for parameter, piece in zip(self._parameters, self._pieces[1:], strict=True):
+            value = arguments[parameter.position] if isinstance(parameter, _Argument) else parameter
+            if isinstance(value, datetime):
+                value = connection.ops.adapt_datetimefield_value(value)
+            several = value if isinstance(value, list) else [value]
+            sql += placeholders(len(several)), piece
+            values += several
+        with connection.cursor() as cursor:
+            cursor.execute("".join(sql), values)
+            rows = cursor.fetchall()
+        if self._converters:
+            rows = self._compiler.apply_converters(rows, self._converters)
+        return list(map(self._make_row, rows))
 
 
-def insert_copies(template: Model, columns: Sequence[str], rows: Iterable[Sequence[int | str]]) -> None:
-    """Saves an unsaved row many times, with other values in `columns`. The rest are converted only once."""
-    fields = [
-        each for each in template._meta.concrete_fields if not each.primary_key and each.column not in columns
-    ]
-    same = [field.get_db_prep_save(getattr(template, field.attname), connection) for field in fields]
-    table, *names = map(
-        connection.ops.quote_name, [template._meta.db_table, *columns, *(str(f.column) for f in fields)]
-    )
-    with connection.cursor() as cursor:
-        statement = f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join(['%s'] * len(names))})"
-        cursor.executemany(statement, [[*row, *same] for row in rows])
+def _row_maker(queryset: Any, compiler: Any) -> Callable[[Sequence[Any]], Any]:
+    makers: dict[type, Callable[[], Callable[[Sequence[Any]], Any]]] = {
+        querying.ModelIterable: lambda: _model_maker(compiler),
+        querying.ValuesListIterable: lambda: tuple,
+        querying.FlatValuesListIterable: lambda: itemgetter(0),
+        querying.NamedValuesListIterable: lambda: create_namedtuple_class(*queryset._fields)._make,
+    }
+    return makers[queryset._iterable_class]()
 
 
-def first(rows: list[Row]) -> Row | None:
-    return rows[0] if rows else None
+def _model_maker(compiler: Any) -> Callable[[Sequence[Any]], Model]:
+    model, own = compiler.klass_info["model"], compiler.klass_info["select_fields"]
+    columns = slice(own[0], own[-1] + 1)
+    names = [column.target.attname for column, *_ in compiler.select[columns]]
+    relations = querying.get_related_populators(compiler.klass_info, compiler.select, DEFAULT_DB_ALIAS)  # type: ignore[attr-defined]
 
+    def make(row: Sequence[Any]) -> Model:
+        instance: Model = model.from_db(DEFAULT_DB_ALIAS, names, row[columns])
+        for relation in relations:
+            relation.populate(row, instance)
+        for name, position in compiler.annotation_col_map.items():
+            setattr(instance, name, row[position])
+        return instance
 
-def _adapted(value: object) -> object:
-    return connection.ops.adapt_datetimefield_value(value) if isinstance(value, datetime) else value
+    return make

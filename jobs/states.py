@@ -5,6 +5,8 @@ from typing import Any
 
 from django.db import models
 
+from jobs.writes import update
+
 
 class JobState(models.TextChoices):
     QUEUED = "queued"
@@ -106,8 +108,8 @@ def _move(rows: list[Any], to: str, legal: Mapping[str, Collection[str]], fields
         group = [row for row in rows if row.state == state]
         if to not in legal.get(state, ()):
             raise Conflict(f"{group[0]} is {state}, so it cannot become {to}")
-        unchanged = type(group[0]).objects.filter(pk__in=[row.pk for row in group], state=state)
-        if unchanged.update(state=to, **fields) != len(group):
+        unchanged = {"id": [row.pk for row in group], "state": [state]}
+        if len(update(type(group[0]), unchanged, {"state": to, **fields})) != len(group):
             raise Conflict(f"{group[0]} is no longer {state}")
     for row in rows:
         for name, value in {"state": to, **fields}.items():

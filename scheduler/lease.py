@@ -7,29 +7,29 @@ import secrets
 from collections.abc import Callable
 from datetime import timedelta
 
-from django.db.models import Q
+from django.db import transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 
+from jobs.prepared import prepared
+from jobs.writes import save
 from scheduler.models import Control
 
 LEASE = timedelta(seconds=10)
+_COLUMNS = ("cycle_holder", "cycle_leased_until", "cycle_again")
 
 
 def run_alone(work: Callable[[], None]) -> None:
     """Runs `work`, or has whoever is running it now run it once more."""
     me = secrets.token_hex(16)
-    while not _take(me, Q(cycle_leased_until=None) | Q(cycle_leased_until__lt=timezone.now())):
-        if Control.objects.filter(cycle_leased_until__gte=timezone.now()).update(cycle_again=True):
-            return
-    mine = Control.objects.filter(cycle_holder=me)
+    if not _take_or_ask_again(me):
+        return
     try:
         work()
-        while not mine.filter(cycle_again=False).update(cycle_leased_until=None) and _take(
-            me, Q(cycle_holder=me)
-        ):
+        while _renew_or_give_up(me):
             work()
     except BaseException:
-        mine.update(cycle_leased_until=None)
+        Control.objects.filter(cycle_holder=me).update(cycle_leased_until=None)
         raise
 
 
@@ -38,8 +38,28 @@ def forget_lease() -> None:
     Control.objects.update(cycle_leased_until=None)
 
 
-def _take(me: str, condition: Q) -> bool:
-    until = timezone.now() + LEASE
-    return bool(
-        Control.objects.filter(condition).update(cycle_holder=me, cycle_leased_until=until, cycle_again=False)
-    )
+@transaction.atomic(savepoint=False)
+def _take_or_ask_again(me: str) -> bool:
+    (control,), now = _locked_lease(), timezone.now()
+    is_held = control.cycle_leased_until is not None and control.cycle_leased_until >= now
+    if not is_held:
+        control.cycle_holder, control.cycle_leased_until = me, now + LEASE
+    control.cycle_again = is_held
+    save(control, *_COLUMNS)
+    return not is_held
+
+
+@transaction.atomic(savepoint=False)
+def _renew_or_give_up(me: str) -> bool:
+    (control,) = _locked_lease()
+    if control.cycle_holder != me:
+        return False
+    again, control.cycle_again = control.cycle_again, False
+    control.cycle_leased_until = timezone.now() + LEASE if again else None
+    save(control, *_COLUMNS)
+    return again
+
+
+@prepared
+def _locked_lease() -> QuerySet[Control]:
+    return Control.objects.select_for_update(no_key=True).only(*_COLUMNS)

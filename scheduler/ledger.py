@@ -9,7 +9,9 @@ from django.db.models import F, QuerySet, Sum
 from django.utils import timezone
 
 from jobs.models import Attempt, Job, Replica
+from jobs.prepared import prepared
 from jobs.states import LIVE_JOB_STATES, Outcome
+from jobs.writes import insert_all
 from muster.protocol import Progress
 from scheduler.core import WHOLE_GPU
 from scheduler.models import Placement, Usage
@@ -22,9 +24,9 @@ _NOTHING_REDONE = (None, Outcome.SUCCEEDED, Outcome.CANCELLED)
 
 def write(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> None:
     now = attempt.ended_at or timezone.now()
-    gpus = dict(Placement.objects.filter(replica__attempt=attempt).values_list("replica", "gpu_milli"))
+    gpus = dict(_gpus_by_replica(attempt.pk))
     owners = {"job": job, "user_id": job.owner_id, "queue_id": job.queue_id}
-    Usage.objects.bulk_create(
+    insert_all(
         Usage(attempt=attempt, node=node, ended_at=now, **owners, **parts)
         for node, parts in _by_node(attempt, replicas, gpus, now).items()
     )
@@ -117,3 +119,8 @@ def _split(
         claims[part] = min(max(seconds, 0), left)
         left -= claims[part]
     return claims | {"startup": left}
+
+
+@prepared
+def _gpus_by_replica(attempt_id: int) -> QuerySet[Placement, tuple[int, int]]:
+    return Placement.objects.filter(replica__attempt=attempt_id).values_list("replica", "gpu_milli")

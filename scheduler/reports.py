@@ -16,6 +16,7 @@ from jobs.models import Replica
 from jobs.prepared import first, prepared
 from jobs.states import ReplicaState
 from jobs.vault import values_to_mask
+from jobs.writes import update
 from muster.protocol import (
     LeaveCause,
     Leaving,
@@ -91,7 +92,7 @@ def _hear(agent: Agent, report: Report, actor: Actor) -> None:
         changes |= {"store": store.id, "store_path": store.path}
     if report.run != agent.run:
         changes |= {"run": report.run, "version": report.version}
-    Agent.objects.filter(pk=agent.pk).update(**changes)
+    update(Agent, {"id": [agent.pk]}, changes)
     if report.readings:
         note_readings(agent, report.readings, actor=actor)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
+from functools import cache
 from typing import Any, cast
 
 from rest_framework import serializers
@@ -33,7 +34,9 @@ class ApiViewSet(GenericViewSet[Any]):
         return Actor.of(self.user)
 
     def body(self, serializer: type[serializers.Serializer[Any]]) -> dict[str, Any]:
-        return _validated(serializer(data=self.request.data))
+        given = serializer(data=self.request.data)
+        given.is_valid(raise_exception=True)
+        return dict(given.validated_data)
 
     def read(self, size: int) -> bytes:
         """The next part of the body, in a view that uses RawParser."""
@@ -41,15 +44,16 @@ class ApiViewSet(GenericViewSet[Any]):
         return bytes(stream.read(size)) if stream else b""
 
     def query(self, serializer: type[serializers.Serializer[Any]]) -> dict[str, Any]:
-        return _validated(serializer(data=self.request.query_params))
+        return dict(shared(serializer).run_validation(self.request.query_params))
 
     def page(self, rows: Any, serializer: type[serializers.Serializer[Any]]) -> Response:
         return self.get_paginated_response(serializer(self.paginate_queryset(rows), many=True).data)
 
 
-def _validated(serializer: serializers.Serializer[Any]) -> dict[str, Any]:
-    serializer.is_valid(raise_exception=True)
-    return dict(serializer.validated_data)
+@cache
+def shared(serializer: type[serializers.Serializer[Any]]) -> serializers.Serializer[Any]:
+    """One instance, for calls that keep no state in it. Making one costs more than using it."""
+    return serializer()
 
 
 class DurationField(serializers.DurationField):

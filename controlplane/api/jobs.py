@@ -12,7 +12,15 @@ from rest_framework.renderers import JSONRenderer
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from controlplane.api.base import ApiViewSet, FileRenderer, IsAdmin, ProtobufRenderer, RawParser, TextRenderer
+from controlplane.api.base import (
+    ApiViewSet,
+    FileRenderer,
+    IsAdmin,
+    ProtobufRenderer,
+    RawParser,
+    TextRenderer,
+    shared,
+)
 from controlplane.api.logs import LogQuery, log_response
 from controlplane.api.outputs import OutputQuery, OutputsSerializer, output_response
 from controlplane.api.serializers import AnswerSerializer, AttemptSerializer, EventSerializer, JobSerializer
@@ -127,11 +135,11 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
 
         For a file of several jobs, all or none are submitted, and they are listed under `results`.
         """
-        headers = SubmitHeaders(data={"idempotency_key": request.headers.get("Idempotency-Key", "")})
-        headers.is_valid(raise_exception=True)
+        key = request.headers.get("Idempotency-Key", "")
+        headers = shared(SubmitHeaders).run_validation({"idempotency_key": key})
         spend_submissions(self.user.pk, submissions := self._submissions())
-        jobs = submit_all(submissions, actor=self.actor, **headers.validated_data)
-        shown = JobSerializer(jobs, many=True).data
+        jobs = submit_all(submissions, actor=self.actor, **headers)
+        shown = list(map(shared(JobSerializer).to_representation, jobs))
         return Response(shown[0] if len(jobs) == 1 else {"results": shown}, status.HTTP_201_CREATED)
 
     def _submissions(self) -> list[Submission]:
@@ -273,4 +281,4 @@ class JobViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ApiViewSet):
 
 
 def _shown(job: Job) -> Response:
-    return Response(JobSerializer(job).data)
+    return Response(shared(JobSerializer).to_representation(job))

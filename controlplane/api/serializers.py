@@ -7,6 +7,7 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from controlplane.api.base import shared
 from jobs.conditions import count_replicas, kubeflow_status
 from jobs.logs import Log
 from jobs.models import Attempt, Event, Job, Replica
@@ -36,9 +37,6 @@ class KubeflowStatusSerializer(serializers.Serializer[Any]):
     completionTime = serializers.DateTimeField(allow_null=True)
 
 
-_STATUS = KubeflowStatusSerializer()
-
-
 class JobListSerializer(serializers.ListSerializer[Any]):
     """Counts the replicas of all its jobs in one query."""
 
@@ -66,7 +64,7 @@ class JobSerializer(serializers.ModelSerializer[Job]):
         ]
 
     def get_fields(self) -> dict[str, Any]:
-        """Working them out from the model costs more than a submission does."""
+        """Working them out from the model costs more than most requests do."""
         return {name: copy(field) for name, field in _job_fields().items()}
 
     def to_representation(self, job: Job) -> dict[str, Any]:
@@ -83,7 +81,7 @@ class JobSerializer(serializers.ModelSerializer[Job]):
     @extend_schema_field(KubeflowStatusSerializer)
     def get_status(self, job: Job) -> dict[str, Any]:
         counts = self.parent.counts if isinstance(self.parent, JobListSerializer) else count_replicas([job])
-        return dict(_STATUS.to_representation(kubeflow_status(job, counts[job.pk])))
+        return dict(shared(KubeflowStatusSerializer).to_representation(kubeflow_status(job, counts[job.pk])))
 
 
 @cache

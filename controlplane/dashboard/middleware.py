@@ -37,8 +37,8 @@ def reload_when_signed_out(get_response: Handler) -> Handler:
 
     def respond(request: HttpRequest) -> HttpResponse:
         response = get_response(request)
-        to_sign_in = response.get("Location", "").startswith(reverse(settings.LOGIN_URL))
-        if to_sign_in and "HX-Request" in request.headers:
+        is_htmx = "HX-Request" in request.headers
+        if is_htmx and response.get("Location", "").startswith(reverse(settings.LOGIN_URL)):
             return HttpResponse(status=401, headers={"HX-Refresh": "true"})
         return response
 
@@ -49,8 +49,9 @@ def browser_time_zone(get_response: Handler) -> Handler:
     """Pages tell the time as the reader's clock does. The API stays in UTC."""
 
     def respond(request: HttpRequest) -> HttpResponse:
-        name = "" if request.path.startswith("/api/") else request.COOKIES.get(TIME_ZONE_COOKIE, "")
-        with timezone.override(_zone(unquote(name))):
+        if request.path.startswith("/api/"):
+            return get_response(request)
+        with timezone.override(_zone(unquote(request.COOKIES.get(TIME_ZONE_COOKIE, "")))):
             return get_response(request)
 
     return respond

@@ -1,7 +1,6 @@
 """Django's SQLite backend, kept off network mounts, and made fit for many threads."""
 
 import threading
-from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,6 @@ NETWORK_FILE_SYSTEMS = (
         "fuse.rclone",
     ),
 )
-MOST_IDLE = 16
-# Set by a server. Elsewhere, closing a connection must mean it: its file may be about to be replaced.
-KEEPS_CONNECTIONS = threading.Event()
-_idle: defaultdict[str, list[Any]] = defaultdict(list)
 _turn = threading.Lock()
 
 
@@ -35,24 +30,14 @@ class DatabaseWrapper(base.DatabaseWrapper):
     _has_turn = False
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
-        self._file = str(conn_params["database"])
-        refuse_network_mount(Path(self._file))
-        try:
-            return _idle[self._file].pop()
-        except IndexError:
-            return super().get_new_connection(conn_params)
+        refuse_network_mount(Path(conn_params["database"]))
+        return super().get_new_connection(conn_params)
 
     def _close(self) -> None:
-        """Each request has a thread of its own, and opening a connection costs more than most requests."""
-        self._end_turn()
-        if (
-            KEEPS_CONNECTIONS.is_set()
-            and len(_idle[self._file]) < MOST_IDLE
-            and not self.connection.in_transaction
-        ):
-            _idle[self._file].append(self.connection)
-        else:
+        try:
             super()._close()  # type: ignore[misc]
+        finally:
+            self._end_turn()
 
     def _start_transaction_under_autocommit(self) -> None:
         """SQLite has a waiting writer sleep and try again, for longer each time. A lock wakes it at once."""

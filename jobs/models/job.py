@@ -1,6 +1,6 @@
 import secrets
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from django.conf import settings
@@ -16,6 +16,9 @@ from jobs.states import LIVE_JOB_STATES, Goal, JobState
 
 # However short its `keep_for`, whoever waits for a job gets to see how it ended.
 SHORTEST_KEEP_SECONDS = 10.0
+# A job's row is read dozens of times as it starts and ends. Specs up to this length are parsed once.
+SMALL_SPEC = 16_000
+_remembered_spec = lru_cache(maxsize=256)(JobSpec.model_validate_json)
 _UNQUOTING_STATES = (JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED)
 
 
@@ -146,7 +149,8 @@ class Job(models.Model):
 
     @cached_property
     def spec(self) -> JobSpec:
-        return JobSpec.model_validate_json(self.spec_json)
+        read = _remembered_spec if len(self.spec_json) <= SMALL_SPEC else JobSpec.model_validate_json
+        return read(self.spec_json)
 
     @property
     def framework(self) -> Framework:

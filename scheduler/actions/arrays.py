@@ -13,9 +13,9 @@ from django.utils import timezone
 from jobs.audit import SCHEDULER, Actor, record, record_each
 from jobs.models import Job, Role
 from jobs.models.job import new_key
-from jobs.prepared import insert_copies
 from jobs.spec.errors import SpecError
 from jobs.states import ACTIVE_JOB_STATES, LIVE_JOB_STATES, Goal, JobState, sum_up
+from jobs.writes import insert_copies
 from muster.units import about_memory, counted
 from scheduler.actions.dependencies import waiting_reason
 from scheduler.wakeups import wake_cycle

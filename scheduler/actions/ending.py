@@ -8,6 +8,7 @@ from django.utils import timezone
 from jobs.audit import Actor, record
 from jobs.models import Attempt, Job, Replica, Setback
 from jobs.states import AttemptState, Outcome, move
+from jobs.writes import save
 from scheduler import ledger
 from scheduler.actions.placing import bank_service
 from scheduler.actions.quarantine import weigh_attempt
@@ -48,7 +49,7 @@ def end_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica], *, acto
     if not attempt.setback and any(replica.signalled for replica in replicas):
         unsaved = attempt.checkpoint_step is None or attempt.checkpoint_step != attempt.step
         job.missed_save = unsaved and any(replica.killed for replica in replicas)
-    job.save(update_fields=["run_seconds", "failures", "save_seconds", "missed_save"])
+    save(job, "run_seconds", "failures", "save_seconds", "missed_save")
     step = next_step(job, attempt, now)
     move(job, step.state, reason=step.reason, **step.fields)
     record(f"job.{step.state}", step.reason, actor=actor, job=job)

@@ -26,8 +26,8 @@ def live_attempt(job: Job) -> Attempt | None:
     return attempt
 
 
-def replicas_of(attempt: Attempt) -> list[Replica]:
-    replicas = _replicas(attempt.pk)
+def replicas_of(attempt: Attempt, keys: list[str] | None = None) -> list[Replica]:
+    replicas = _replicas(attempt.pk) if keys is None else _replicas_by_key(attempt.pk, keys)
     for replica in replicas:
         replica.attempt = attempt
     return replicas
@@ -55,3 +55,8 @@ def _live_attempt(job_id: int) -> QuerySet[Attempt]:
 @prepared
 def _replicas(attempt_id: int) -> QuerySet[Replica]:
     return Replica.objects.filter(attempt=attempt_id)
+
+
+@prepared
+def _replicas_by_key(attempt_id: int, keys: list[str]) -> QuerySet[Replica]:
+    return Replica.objects.filter(attempt=attempt_id, key__in=keys)

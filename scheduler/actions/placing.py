@@ -3,15 +3,18 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
-from django.db.models import Sum
+from django.db.models import QuerySet, Sum
 from django.utils import timezone
 
 from jobs import vault
 from jobs.audit import Actor, record
 from jobs.launch import threads_for
-from jobs.models import Attempt, Job, Replica
+from jobs.models import Attempt, Job, Replica, Role
+from jobs.prepared import prepared
 from jobs.states import UNRELEASED_STATES, Conflict, Goal, JobState, ReplicaState, move, move_all
+from jobs.writes import insert, insert_all, save, update
 from muster.units import counted
 from scheduler.actions.locking import locked_job
 from scheduler.core import WHOLE_GPU, Slot, Start
@@ -37,13 +40,13 @@ def start_attempt(start: Start, *, actor: Actor) -> None:
             )
             record("job.suspended", job.reason, actor=actor, job=job)
             return
-        attempt = Attempt.objects.create(
+        attempt = Attempt(
             job=job,
             number=job.attempt_count + 1,
             sealed_secrets=vault.sealed_secrets(job.owner_id, secrets) or None,
             deadline=now + timedelta(seconds=job.spec.start_timeout),
         )
-        nodes = place(attempt, slots, ranks=range(len(slots)))
+        nodes = place(insert(attempt), slots, ranks=range(len(slots)))
         gang = f"{counted(len(slots), 'replica')} on {counted(len(nodes), 'node')}"
         move(
             job,
@@ -59,13 +62,12 @@ def start_attempt(start: Start, *, actor: Actor) -> None:
 
 def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list[Node]:
     """Makes a replica for each slot, once their nodes are locked and found to have the room."""
-    locked = Node.objects.select_for_update(no_key=True).filter(pk__in={slot.node for slot in slots})
-    nodes = {node.pk: node for node in locked.order_by("pk")}
-    devices = list(Device.objects.filter(node__in=nodes, present=True))
+    nodes = {node.pk: node for node in _locked_nodes(list({slot.node for slot in slots}))}
+    devices = _devices_on(list(nodes))
     uuids = {device.pk: device.uuid for device in devices if not device.closed}
     gpus = Counter(device.node_id for device in devices)
     _recheck(slots, nodes, uuids)
-    replicas = Replica.objects.bulk_create(
+    replicas = insert_all(
         Replica(
             attempt=attempt,
             role=slot.role,
@@ -77,7 +79,7 @@ def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list
         )
         for slot, rank in zip(slots, ranks, strict=True)
     )
-    placements = Placement.objects.bulk_create(
+    placements = insert_all(
         Placement(
             replica=replica,
             node_id=slot.node,
@@ -88,7 +90,7 @@ def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list
         )
         for replica, slot in zip(replicas, slots, strict=True)
     )
-    DeviceShare.objects.bulk_create(
+    insert_all(
         DeviceShare(placement=placement, device_id=device, milli=slot.demand.device_share)
         for placement, slot in zip(placements, slots, strict=True)
         for device in slot.devices
@@ -99,11 +101,10 @@ def place(attempt: Attempt, slots: Sequence[Slot], ranks: Sequence[int]) -> list
 
 def bank_service(job: Job, attempt: Attempt, now: datetime) -> None:
     """Adds what the gang has used since it was placed to the job's account. Call before the gang changes."""
-    gang = Placement.objects.filter(replica__attempt=attempt, replica__retired=False)
-    gpus = (gang.aggregate(milli=Sum("gpu_milli"))["milli"] or 0) / WHOLE_GPU
+    gpus = sum(_gpu_shares_of_gang(attempt.pk)) / WHOLE_GPU
     job.gpu_seconds += gpus * (now - (job.placed_at or now)).total_seconds()
     job.placed_at = now
-    job.save(update_fields=["gpu_seconds", "placed_at"])
+    save(job, "gpu_seconds", "placed_at")
 
 
 def stop_replicas(replicas: Collection[Replica], now: datetime) -> None:
@@ -118,9 +119,8 @@ def stop_replicas(replicas: Collection[Replica], now: datetime) -> None:
 def release_room(replicas: Collection[Replica]) -> None:
     """For replicas whose processes are known to be gone, or never to have been."""
     if replicas:
-        placements = Placement.objects.filter(replica__in=replicas)
-        DeviceShare.objects.filter(placement__in=placements).update(held=False)
-        placements.update(held=False)
+        placements = update(Placement, {"replica": [replica.pk for replica in replicas]}, {"held": False})
+        update(DeviceShare, {"placement": placements}, {"held": False})
         wake_cycle()
 
 
@@ -130,7 +130,7 @@ def _cpu_share(slot: Slot, node: Node, gpus: int) -> int:
 
 
 def _in_rank_order(job: Job, slots: Sequence[Slot]) -> list[Slot]:
-    roles = list(job.roles.all())
+    roles = _roles_of(job.pk)
     sizes = Counter(slot.role for slot in slots)
     for role in roles:
         low, high = (role.count, role.count) if role.pinned else (role.min, role.max)
@@ -143,11 +143,9 @@ def _in_rank_order(job: Job, slots: Sequence[Slot]) -> list[Slot]:
 def _recheck(slots: Sequence[Slot], nodes: dict[int, Node], devices: Collection[int]) -> None:
     cpu: Counter[int] = Counter()
     memory: Counter[int] = Counter()
-    held = Placement.objects.filter(held=True, node__in=nodes).values_list("node")
-    for node_id, used_cpu, used_memory in held.annotate(Sum("cpu_milli"), Sum("memory")):
+    for node_id, used_cpu, used_memory in _held_by_node(list(nodes)):
         cpu[node_id], memory[node_id] = used_cpu, used_memory
-    shares = DeviceShare.objects.filter(held=True, device__node__in=nodes).values_list("device")
-    gpu = Counter(dict(shares.annotate(Sum("milli"))))
+    gpu = Counter(dict(_held_by_device(list(nodes))))
 
     for slot in slots:
         node, demand = nodes[slot.node], slot.demand
@@ -162,3 +160,36 @@ def _recheck(slots: Sequence[Slot], nodes: dict[int, Node], devices: Collection[
             or any(device not in devices or gpu[device] > WHOLE_GPU for device in slot.devices)
         ):
             raise Conflict(f"{node} no longer has room")
+
+
+@prepared
+def _roles_of(job_id: int) -> QuerySet[Role]:
+    return Role.objects.filter(job=job_id)
+
+
+@prepared
+def _locked_nodes(ids: list[int]) -> QuerySet[Node]:
+    return Node.objects.select_for_update(no_key=True).filter(pk__in=ids).order_by("pk")
+
+
+@prepared
+def _devices_on(nodes: list[int]) -> QuerySet[Device]:
+    return Device.objects.filter(node__in=nodes, present=True)
+
+
+@prepared
+def _held_by_node(nodes: list[int]) -> QuerySet[Placement, Any]:
+    held = Placement.objects.filter(held=True, node__in=nodes).values_list("node")
+    return held.annotate(Sum("cpu_milli"), Sum("memory"))
+
+
+@prepared
+def _held_by_device(nodes: list[int]) -> QuerySet[DeviceShare, Any]:
+    held = DeviceShare.objects.filter(held=True, device__node__in=nodes).values_list("device")
+    return held.annotate(Sum("milli"))
+
+
+@prepared
+def _gpu_shares_of_gang(attempt_id: int) -> QuerySet[Placement, int]:
+    gang = Placement.objects.filter(replica__attempt=attempt_id, replica__retired=False)
+    return gang.values_list("gpu_milli", flat=True)

@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from jobs.models import Attempt, Job, Replica
 from jobs.states import LIVE_REPLICA_STATES
+from jobs.writes import save
 from muster.protocol import Progress
 from scheduler.models import StepSample
 from scheduler.wakeups import wake_cycle
@@ -27,13 +28,9 @@ def note_progress(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> No
         _note_step(job, attempt, replica, progress)
         _note_save(job, attempt, progress)
     _sample(job, attempt)
-    attempt.save(
-        update_fields=[
-            *("step", "step_seconds", "resumed_step", "checkpoint_step"),
-            *("first_step_at", "sampled_at", "winding_down", "dropouts"),
-        ]
-    )
-    job.save(update_fields=["checkpoint_step", "save_seconds", "missed_save", "restart_cost", "speeds"])
+    steps = ("step", "step_seconds", "resumed_step", "checkpoint_step")
+    save(attempt, *steps, "first_step_at", "sampled_at", "winding_down", "dropouts")
+    save(job, "checkpoint_step", "save_seconds", "missed_save", "restart_cost", "speeds")
 
 
 def _note_step(job: Job, attempt: Attempt, replica: Replica, progress: Progress) -> None:

@@ -12,10 +12,11 @@ from jobs.masking import Mask
 from jobs.models import Replica
 from jobs.states import UNRELEASED_STATES, ReplicaState, move
 from jobs.vault import values_to_mask
+from jobs.writes import save
 from muster.protocol import Exit, Observation, Stage
 from muster.units import listed
 from scheduler.actions.evictions import follow_evictions
-from scheduler.actions.locking import live_attempt, locked_job
+from scheduler.actions.locking import live_attempt, locked_job, replicas_of
 from scheduler.actions.placing import release_room
 from scheduler.actions.progress import note_progress
 from scheduler.actions.stopping import review
@@ -34,7 +35,7 @@ def observe(job_id: int, observations: Mapping[str, Observation], clock: Clock, 
     with locked_job(job_id) as job:
         if not (attempt := live_attempt(job)):
             return
-        replicas = [replica for replica in attempt.replicas.filter(key__in=observations) if replica.is_live]
+        replicas = [replica for replica in replicas_of(attempt, list(observations)) if replica.is_live]
         registered, ended, troubled = [], [], False
         mask = Mask(values_to_mask(attempt))
         for replica in replicas:
@@ -105,7 +106,7 @@ def _note(replica: Replica, seen: Observation, clock: Clock) -> None:
     )
     for name, value in fields.items():
         setattr(replica, name, value)
-    replica.save(update_fields=["observation_json", *fields])
+    save(replica, "observation_json", *fields)
 
 
 def _when(replica: Replica, instant: float, clock: Clock) -> datetime:

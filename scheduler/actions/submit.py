@@ -18,6 +18,7 @@ from jobs.spec.errors import SpecError
 from jobs.spec.schema import JobSpec
 from jobs.states import Conflict, Goal, JobState
 from jobs.uploads import renew_upload
+from jobs.writes import insert, insert_all
 from muster.units import format_duration, parse_memory, parse_milli
 from scheduler.actions import arrays
 from scheduler.actions.dependencies import in_dependency_order, link
@@ -61,22 +62,20 @@ def submit(
     warnings: Sequence[str] = (),
     siblings: Mapping[str, Job] = {},
 ) -> Job:
-    if earlier := _submitted_before(spec, actor, idempotency_key):
-        return earlier
-    job, roles, dependencies = admissible(spec, actor, siblings)
-    job.idempotency_key, job.source, job.warnings = idempotency_key, source, list(warnings)
     try:
+        job, roles, dependencies = admissible(spec, actor, siblings)
+        job.idempotency_key, job.source, job.warnings = idempotency_key, source, list(warnings)
         with transaction.atomic():
-            job.save()
-            Dependency.objects.bulk_create(dependencies)
+            insert(job)
+            insert_all(dependencies)
             record("job.submitted", f"Submitted to queue {job.queue}.", actor=actor, job=job)
             if job.is_array:
                 arrays.create_members(job, roles, actor=actor)
             else:
-                Role.objects.bulk_create(roles)
+                insert_all(roles)
             if job.state == JobState.QUEUED:
                 wake_cycle()
-    except IntegrityError:
+    except (IntegrityError, SpecError):  # a repeat gets its job, even one that would now be refused
         if earlier := _submitted_before(spec, actor, idempotency_key):
             return earlier
         raise

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from scheduler.core import service, wording
+from scheduler.core.cluster import Cluster
 from scheduler.core.draft import Draft
 from scheduler.core.model import JobView
 from scheduler.core.placement import Slots, fits, place, span
@@ -13,11 +15,18 @@ from scheduler.core.placement import Slots, fits, place, span
 MOST_CANDIDATES = 16
 
 
-class Reservation(NamedTuple):
+@dataclass(frozen=True)
+class Reservation:
     job: JobView
-    slots: Slots
     # When the room will be free at the latest; infinite if that hangs on a job with no time limit.
     at: float
+    # The cluster as it will be then.
+    future: Cluster
+
+    @cached_property
+    def slots(self) -> Slots:
+        """Most reservations bar nobody, and then need no place."""
+        return place(self.future, self.job) or ()
 
     def describe(self, now: float) -> str:
         reserved = (
@@ -98,7 +107,7 @@ class Reservations:
         for at, _, _, holder in departures:
             future.give_back(draft.slots[holder])
             if fits(future, job):
-                return Reservation(job, place(future, job) or (), at)
+                return Reservation(job, at, future)
         return None
 
     def _gone_at(self, holder: JobView, job: JobView) -> float:
