@@ -31,18 +31,19 @@ from scheduler.resources import receive_resources
 
 MAX_BODY_BYTES = 32 << 20
 BLOCK = 1 << 20
+# A thousand agents may share a token, so it is looked up at most this often.
+TRUST_SECONDS = 1.0
 # By Authorization header: the token's name, and until when to believe it.
-_beating_tokens: dict[str, tuple[str, float]] = {}
+_trusted: dict[str, tuple[str, float]] = {}
 logger = logging.getLogger(__name__)
 
 
 async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
     try:
-        if (scope["method"], scope["path"]) == ("POST", f"{protocol.ROOT}beat"):
-            await _beat(scope, send)
-            return
-        call = await in_database(_Call, scope, bare.limited(scope, receive, MAX_BODY_BYTES), send)
+        token_name = await _token_name(bare.header(scope, "authorization"))
+        call = _Call(token_name, scope, bare.limited(scope, receive, MAX_BODY_BYTES), send)
         routes = {
+            ("POST", "beat"): call.beat,
             ("GET", "stores"): call.stores,
             ("POST", "report"): call.report,
             ("POST", "logs"): call.logs,
@@ -66,22 +67,18 @@ async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
         raise HttpError(503, f"The server cannot store anything just now ({error}).") from None
 
 
-async def _beat(scope: Scope, send: Send) -> None:
-    """A beat reads and changes nothing but a time, so a token that was good a moment ago will do."""
-    authorization, now = bare.header(scope, "authorization"), time.monotonic()
-    name, until = _beating_tokens.get(authorization, ("", 0))
-    if now > until:
-        _beating_tokens.pop(authorization, None)
-        name = await in_database(_token_name, authorization)
-        _beating_tokens[authorization] = name, now + protocol.HEARTBEAT_SECONDS
-    note_beat(name, _key(scope))
-    await bare.reply(send, "")
-
-
-def _token_name(authorization: str) -> str:
-    if token := Token.objects.find(bearer_secret(authorization) or "", TokenKind.AGENT):
-        return token.name
-    raise HttpError(401, "That is not a valid agent token; make one with `muster token create NAME --agent`.")
+async def _token_name(authorization: str) -> str:
+    name, until = _trusted.get(authorization, ("", 0.0))
+    if (now := time.monotonic()) < until:
+        return name
+    token = await in_database(Token.objects.find, bearer_secret(authorization) or "", TokenKind.AGENT)
+    if token is None:
+        _trusted.pop(authorization, None)
+        raise HttpError(
+            401, "That is not a valid agent token; make one with `muster token create NAME --agent`."
+        )
+    _trusted[authorization] = token.name, now + TRUST_SECONDS
+    return token.name
 
 
 def _key(scope: Scope) -> str:
@@ -91,19 +88,24 @@ def _key(scope: Scope) -> str:
 
 
 class _Call:
-    """One authenticated request. Making it reads the database."""
+    """One authenticated request."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._token_name, self._key = _token_name(bare.header(scope, "authorization")), _key(scope)
-        self._known = first(_agent(self._key, self._token_name))
+    def __init__(self, token_name: str, scope: Scope, receive: Receive, send: Send) -> None:
+        self._token_name, self._key = token_name, _key(scope)
         self._query = dict(parse_qsl(scope["query_string"].decode("latin-1").replace("%00", "")))
         self._receive, self._send = receive, send
 
-    @property
-    def _agent(self) -> Agent:
-        if self._known is None:
+    async def _known(self) -> Agent | None:
+        return first(await in_database(_agent, self._key, self._token_name))
+
+    async def _agent(self) -> Agent:
+        if (agent := await self._known()) is None:
             raise Conflict("This agent has not reported yet.")
-        return self._known
+        return agent
+
+    async def beat(self) -> None:
+        note_beat(self._token_name, self._key)
+        await self._reply(None)
 
     async def stores(self) -> None:
         await self._reply(await in_database(known_stores, self._query.get("pool", "")))
@@ -115,19 +117,19 @@ class _Call:
 
     async def logs(self) -> None:
         batch = protocol.LogBatch.model_validate_json(await bare.read_body(self._receive))
-        await self._reply(await in_database(receive_logs, self._known, batch))
+        await self._reply(await in_database(receive_logs, await self._known(), batch))
 
     async def answer(self) -> None:
         answer = protocol.Answer.model_validate_json(await bare.read_body(self._receive))
-        await asyncio.to_thread(receive_answer, self._agent.pk, answer)
+        await asyncio.to_thread(receive_answer, (await self._agent()).pk, answer)
         await self._reply(None)
 
     async def resources(self) -> None:
         seen = protocol.SeenResources.model_validate_json(await bare.read_body(self._receive))
-        await self._reply(await in_database(receive_resources, self._agent, seen))
+        await self._reply(await in_database(receive_resources, await self._agent(), seen))
 
     async def desired(self) -> None:
-        desired, agent = None, self._agent
+        desired, agent = None, await self._agent()
         # Listening starts before the first look, so a change between the two is not missed.
         with doorbell.listening(agent.pk) as rung, suppress(TimeoutError):
             async with asyncio.timeout(protocol.POLL_SECONDS):
@@ -139,8 +141,8 @@ class _Call:
         await self._reply(desired)
 
     async def code(self) -> None:
-        digest = self._query.get("digest", "")
-        if not await in_database(may_download, self._agent, digest) or not upload_path(digest).exists():
+        digest, agent = self._query.get("digest", ""), await self._agent()
+        if not await in_database(may_download, agent, digest) or not upload_path(digest).exists():
             raise HttpError(404, "The server does not have the job's code")
         path = upload_path(digest)
         with path.open("rb") as file:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from django.db import close_old_connections
+from django.db import connection
 
 from muster.units import about_memory
 
@@ -30,7 +30,9 @@ async def in_database(work: Callable[..., T], *arguments: Any) -> T:
         try:
             return work(*arguments)
         finally:
-            close_old_connections()
+            # Each thread keeps its connection, since fetching one costs as much as most of this work.
+            if connection.errors_occurred:
+                connection.close()
 
     return await asyncio.get_running_loop().run_in_executor(_pool, run)
 

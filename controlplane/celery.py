@@ -5,11 +5,18 @@ import os
 from celery import Celery, signals
 from django.db import close_old_connections
 
+from controlplane.collector import calm_the_collector
+
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "controlplane.settings")
 
 app = Celery("muster", include=["scheduler.tasks"])
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.set_default()
+
+
+@signals.worker_process_init.connect
+def _settle_in(**_: object) -> None:
+    calm_the_collector()
 
 
 @signals.task_postrun.connect

@@ -1,7 +1,6 @@
 """The front door: it bounds bodies, sends agents to their own handler and everyone else to Django."""
 
 import asyncio
-import gc
 import logging
 
 from django.conf import settings
@@ -12,6 +11,7 @@ from controlplane.accounts.authentication import BAD_TOKEN, bearer_secret
 from controlplane.accounts.models import Token, TokenKind
 from controlplane.agents import serve_agent
 from controlplane.bare import HttpError, Receive, Scope, Send, header, in_database, limited, reply_error
+from controlplane.collector import calm_the_collector
 from controlplane.handler import PooledHandler
 from muster.archive import MAX_ARCHIVE_BYTES
 from scheduler.doorbell import doorbell
@@ -63,10 +63,9 @@ async def _lifespan(receive: Receive, send: Send) -> None:
 
 
 def _settle_in() -> None:
-    """Imports the views now, not in the first request, and spares the collector from ever looking at them."""
+    """Imports the views now, not in the first request."""
     get_resolver().check()
-    gc.freeze()
-    gc.set_threshold(20_000)
+    calm_the_collector()
 
 
 async def _keep_pulsing() -> None:

@@ -95,7 +95,8 @@ def _model_maker(compiler: Any) -> Callable[[Sequence[Any]], Model]:
     model, own = compiler.klass_info["model"], compiler.klass_info["select_fields"]
     columns = slice(own[0], own[-1] + 1)
     names = [column.target.attname for column, *_ in compiler.select[columns]]
-    relations = querying.get_related_populators(compiler.klass_info, compiler.select, DEFAULT_DB_ALIAS)  # type: ignore[attr-defined]
+    # The stubs describe a later Django.
+    relations = querying.get_related_populators(compiler.klass_info, compiler.select, DEFAULT_DB_ALIAS)  # type: ignore[call-arg]
 
     def make(row: Sequence[Any]) -> Model:
         instance: Model = model.from_db(DEFAULT_DB_ALIAS, names, row[columns])

@@ -23,7 +23,8 @@ def insert_all(rows: Iterable[M]) -> list[M]:
     rows, connection = list(rows), connections[DEFAULT_DB_ALIAS]
     for start in range(0, len(rows), BATCH):
         batch: list[Any] = rows[start : start + BATCH]
-        model, fields, values = type(batch[0]), _own_fields(type(batch[0])), []
+        model: type[Model] = type(batch[0])
+        fields, values = _own_fields(model), []
         for row in batch:
             row._prepare_related_fields_for_save("insert")
             values += [field.get_db_prep_save(getattr(row, field.attname), connection) for field in fields]
@@ -48,6 +49,12 @@ def insert_copies(template: Model, columns: Sequence[str], rows: Iterable[Sequen
 def save(row: Model, *names: str) -> None:
     """Writes these fields of a row that is stored already."""
     update(type(row), {"id": [row.pk]}, {name: row.serializable_value(name) for name in names})
+
+
+def change(row: Model, **fields: Any) -> None:
+    for name, value in fields.items():
+        setattr(row, name, value)
+    save(row, *fields)
 
 
 def update(model: type[Model], where: Mapping[str, Sequence[Any]], changes: Mapping[str, Any]) -> list[int]:

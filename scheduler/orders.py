@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping
+from itertools import groupby
+from operator import itemgetter
 
 from django.db.models import QuerySet
 
@@ -35,8 +37,8 @@ def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
     unchanged = {entry[0] for entry in shape if entry in sent} if sent_digest == known_digest else set()
     _last_sent[agent.pk] = digest, frozenset(shape)
     orders = []
-    for attempt_id in dict.fromkeys(row[0] for row in rows if row[1] not in unchanged):
-        changed = [each for each in _replicas_in(agent.pk, attempt_id) if each.key not in unchanged]
+    for attempt_id, together in groupby((row for row in rows if row[1] not in unchanged), itemgetter(0)):
+        changed = [each for each in _replicas([row[1] for row in together]) if each.is_live]
         orders += _orders(_attempt(attempt_id)[0], changed)
     return Desired(digest=digest, orders=orders, unchanged=list(unchanged), errands=errands)
 
@@ -52,11 +54,8 @@ def _shape(agent_id: int) -> QuerySet[Replica, tuple[int, str, str, float | None
 
 
 @prepared
-def _replicas_in(agent_id: int, attempt_id: int) -> QuerySet[Replica]:
-    replicas = Replica.objects.filter(
-        attempt=attempt_id, placement__node__agent=agent_id, state__in=LIVE_REPLICA_STATES
-    )
-    return replicas.select_related("placement").order_by("pk")
+def _replicas(keys: list[str]) -> QuerySet[Replica]:
+    return Replica.objects.filter(key__in=keys).select_related("placement").order_by("pk")
 
 
 @prepared
@@ -65,6 +64,7 @@ def _attempt(attempt_id: int) -> QuerySet[Attempt]:
         Attempt.objects.filter(pk=attempt_id)
         .select_related("job__queue", "job__owner", "job__resource")
         .defer("job__source")
+        .order_by()
     )
 
 

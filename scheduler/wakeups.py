@@ -1,7 +1,7 @@
 """Messages that say "look again", sent after the commit. The tick makes up for any that is lost."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from celery import current_app
@@ -9,10 +9,10 @@ from django.core.cache import cache
 from django.db import transaction
 from django.db.models import QuerySet
 
-from jobs.models import Attempt
+from jobs.models import Attempt, Replica
 from jobs.prepared import prepared
 from scheduler.doorbell import doorbell
-from scheduler.models import Placement
+from scheduler.models import Node, Placement
 
 MERGE_SECONDS = 2
 logger = logging.getLogger(__name__)
@@ -27,8 +27,12 @@ def wake_barrier(attempt: Attempt) -> None:
 
 
 def wake_agents(attempt: Attempt) -> None:
-    if agents := set(_agents_of(attempt.pk)):
-        _after_commit(lambda: doorbell.ring(agents))
+    _ring(set(_agents_of(attempt.pk)))
+
+
+def wake_agents_of(replicas: Iterable[Replica]) -> None:
+    """When the rest of the gang has no new orders."""
+    _ring(set(_agents_on(list({replica.node_name for replica in replicas}))))
 
 
 def mark_awake(task: str, *args: int) -> None:
@@ -40,6 +44,16 @@ def mark_awake(task: str, *args: int) -> None:
 @prepared
 def _agents_of(attempt_id: int) -> QuerySet[Placement, int]:
     return Placement.objects.filter(replica__attempt=attempt_id).values_list("node__agent_id", flat=True)
+
+
+@prepared
+def _agents_on(nodes: list[str]) -> QuerySet[Node, int]:
+    return Node.objects.filter(name__in=nodes).order_by().values_list("agent", flat=True)
+
+
+def _ring(agents: set[int]) -> None:
+    if agents:
+        _after_commit(lambda: doorbell.ring(agents))
 
 
 def _send_once(task: str, *args: int) -> None:

@@ -32,6 +32,8 @@ LOOK_SECONDS = 0.5
 # Steps are reported often while someone is likely to be watching, and then ever less often.
 PROGRESS_SECONDS, PROGRESS_PER_AGE = (2.0, 15.0), 60
 MAX_RETRY_SECONDS = 3.0
+# A pause after each set of orders, so that in a burst the next set holds several.
+GATHER_SECONDS = 0.03
 # How long a doomed machine waits for the server to hear of it.
 PERMISSION_SECONDS = 3.0
 logger = logging.getLogger(__name__)
@@ -160,6 +162,7 @@ class Agent:
                     latest = [*(orders[key] for key in desired.unchanged), *desired.orders]
                     self._apply(latest)
                     digest, orders = desired.digest, {order.key: order for order in latest}
+                    self._stopping.wait(GATHER_SECONDS)
                 failures = 0
             except Exception as error:
                 if not isinstance(error, MusterError):

@@ -27,7 +27,9 @@ def live_attempt(job: Job) -> Attempt | None:
 
 
 def replicas_of(attempt: Attempt, keys: list[str] | None = None) -> list[Replica]:
-    replicas = _replicas(attempt.pk) if keys is None else _replicas_by_key(attempt.pk, keys)
+    """All of them, or those with these keys."""
+    found = _replicas(attempt.pk) if keys is None else _replicas_by_key(keys)
+    replicas = [replica for replica in found if replica.attempt_id == attempt.pk]
     for replica in replicas:
         replica.attempt = attempt
     return replicas
@@ -58,5 +60,6 @@ def _replicas(attempt_id: int) -> QuerySet[Replica]:
 
 
 @prepared
-def _replicas_by_key(attempt_id: int, keys: list[str]) -> QuerySet[Replica]:
-    return Replica.objects.filter(attempt=attempt_id, key__in=keys)
+def _replicas_by_key(keys: list[str]) -> QuerySet[Replica]:
+    # Told the attempt too, a planner may walk the whole gang for each of its agents.
+    return Replica.objects.filter(key__in=keys)

@@ -39,6 +39,7 @@ def start_attempt(start: Start, *, actor: Actor) -> None:
                 reason=f"Suspended, because {problem}.",
             )
             record("job.suspended", job.reason, actor=actor, job=job)
+            wake_cycle()
             return
         attempt = Attempt(
             job=job,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
+from typing import Any
 
 from django.utils import timezone
 
@@ -12,7 +13,7 @@ from jobs.masking import Mask
 from jobs.models import Replica
 from jobs.states import UNRELEASED_STATES, ReplicaState, move
 from jobs.vault import values_to_mask
-from jobs.writes import save
+from jobs.writes import change
 from muster.protocol import Exit, Observation, Stage
 from muster.units import listed
 from scheduler.actions.evictions import follow_evictions
@@ -20,7 +21,7 @@ from scheduler.actions.locking import live_attempt, locked_job, replicas_of
 from scheduler.actions.placing import release_room
 from scheduler.actions.progress import note_progress
 from scheduler.actions.stopping import review
-from scheduler.wakeups import wake_agents, wake_barrier
+from scheduler.wakeups import wake_agents, wake_agents_of, wake_barrier
 
 # Turns an instant on the agent's clock into one on ours.
 Clock = Callable[[float], datetime]
@@ -40,13 +41,16 @@ def observe(job_id: int, observations: Mapping[str, Observation], clock: Clock, 
         mask = Mask(values_to_mask(attempt))
         for replica in replicas:
             seen = _masked(observations[replica.key], mask)
-            _note(replica, seen, clock)
+            noted = _noted(replica, seen, clock)
             if seen.stage.is_over or seen.exit:
-                _end(replica, seen, clock)
+                state, fields = _end(replica, seen, clock)
+                move(replica, state, **noted, **fields)
                 ended.append(replica)
             elif seen.registration and replica.state == ReplicaState.PENDING:
-                move(replica, ReplicaState.REGISTERED, **seen.registration.model_dump())
+                move(replica, ReplicaState.REGISTERED, **noted, **seen.registration.model_dump())
                 registered.append(replica)
+            else:
+                change(replica, **noted)
             troubled |= seen.stalled_since is not None or seen.silent_since is not None
         note_progress(job, attempt, replicas)
         if registered:
@@ -55,7 +59,7 @@ def observe(job_id: int, observations: Mapping[str, Observation], clock: Clock, 
         if ended:
             record("replica.ended", listed(list(map(_ending, ended))) + ".", actor=actor, job=job)
             release_room([replica for replica in ended if observations[replica.key].stage.is_over])
-            wake_agents(attempt)
+            wake_agents_of(ended)
         evictions = {replica: cause for replica in replicas if (cause := observations[replica.key].eviction)}
         follow_evictions(job, attempt, evictions, actor=actor)
         if (ended or troubled) and attempt.ended_at is None:
@@ -89,7 +93,8 @@ def _masked(seen: Observation, mask: Mask) -> Observation:
     return seen.model_copy(update={"refusal": refusal, "progress": progress})
 
 
-def _note(replica: Replica, seen: Observation, clock: Clock) -> None:
+def _noted(replica: Replica, seen: Observation, clock: Clock) -> dict[str, Any]:
+    """The fields that any observation sets."""
     progress = seen.progress
     instants = {
         "started_at": None if replica.started_at else seen.started_at,
@@ -101,12 +106,8 @@ def _note(replica: Replica, seen: Observation, clock: Clock) -> None:
         name: _when(replica, instant, clock) for name, instant in instants.items() if instant is not None
     }
     # A replica that vanished has nothing to report, and what it said before still stands.
-    replica.observation_json = seen.model_copy(update={"progress": progress or replica.progress}).model_dump(
-        mode="json"
-    )
-    for name, value in fields.items():
-        setattr(replica, name, value)
-    save(replica, "observation_json", *fields)
+    kept = seen.model_copy(update={"progress": progress or replica.progress})
+    return {**fields, "observation_json": kept.model_dump(mode="json")}
 
 
 def _when(replica: Replica, instant: float, clock: Clock) -> datetime:
@@ -114,36 +115,31 @@ def _when(replica: Replica, instant: float, clock: Clock) -> datetime:
     return min(max(clock(instant), replica.created_at), timezone.now())
 
 
-def _end(replica: Replica, seen: Observation, clock: Clock) -> None:
+def _end(replica: Replica, seen: Observation, clock: Clock) -> tuple[ReplicaState, dict[str, Any]]:
+    """The state that it ends in, and the fields that go with that."""
     if seen.exit and replica.state not in UNRELEASED_STATES:
-        _record_exit(replica, seen.exit, clock)
-    elif seen.refusal:
-        move(replica, ReplicaState.UNSTARTED, error=seen.refusal.message, ended_at=timezone.now())
-    elif seen.stage == Stage.EXITED and replica.state == ReplicaState.STOPPING:
-        move(replica, ReplicaState.UNSTARTED, ended_at=timezone.now())  # the stop overtook the release
-    else:
-        error = (
-            f"it {seen.eviction}"
-            if seen.eviction
-            else f"{replica.node_name} no longer has it, as after a reboot"
-        )
-        move(replica, ReplicaState.LOST, error=error, ended_at=timezone.now())
+        return ReplicaState.EXITED, _exit_fields(replica, seen.exit, clock)
+    now = timezone.now()
+    if seen.refusal:
+        return ReplicaState.UNSTARTED, {"error": seen.refusal.message, "ended_at": now}
+    if seen.stage == Stage.EXITED and replica.state == ReplicaState.STOPPING:
+        return ReplicaState.UNSTARTED, {"ended_at": now}  # the stop overtook the release
+    gone = f"{replica.node_name} no longer has it, as after a reboot"
+    return ReplicaState.LOST, {"error": f"it {seen.eviction}" if seen.eviction else gone, "ended_at": now}
 
 
-def _record_exit(replica: Replica, exit: Exit, clock: Clock) -> None:
+def _exit_fields(replica: Replica, exit: Exit, clock: Clock) -> dict[str, Any]:
     last_lines = Log(replica).tail(LAST_LINES, LAST_BYTES) if exit.code else ""
     asked = exit.signalled and replica.state == ReplicaState.STOPPING  # a doomed host signals unasked
-    move(
-        replica,
-        ReplicaState.EXITED,
-        exit_code=exit.code,
-        signal=exit.signal,
-        signalled=asked,
-        killed=exit.killed,
-        out_of_memory=exit.out_of_memory or bool(not exit.signalled and _OUT_OF_MEMORY.search(last_lines)),
-        last_lines=last_lines,
-        ended_at=_when(replica, exit.at, clock),
-    )
+    return {
+        "exit_code": exit.code,
+        "signal": exit.signal,
+        "signalled": asked,
+        "killed": exit.killed,
+        "out_of_memory": exit.out_of_memory or bool(not exit.signalled and _OUT_OF_MEMORY.search(last_lines)),
+        "last_lines": last_lines,
+        "ended_at": _when(replica, exit.at, clock),
+    }
 
 
 def _ending(replica: Replica) -> str:

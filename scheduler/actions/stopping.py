@@ -2,10 +2,12 @@
 
 from datetime import datetime, timedelta
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from jobs.audit import Actor, record
-from jobs.models import Attempt, Job, Setback
+from jobs.models import Attempt, Job, Replica, Setback
+from jobs.prepared import prepared
 from jobs.states import AttemptState, JobState, Outcome, ReplicaState, move
 from scheduler.actions.ending import end_attempt
 from scheduler.actions.locking import replicas_of
@@ -13,7 +15,7 @@ from scheduler.actions.placing import stop_replicas
 from scheduler.actions.workers import review_workers
 from scheduler.models import Preemption, PreemptionCause
 from scheduler.verdict import Verdict, judge
-from scheduler.wakeups import wake_agents
+from scheduler.wakeups import wake_agents_of
 
 # The rest of a broken gang cannot save, and may be stuck in a collective.
 BROKEN_GANG_GRACE = 10.0
@@ -22,14 +24,17 @@ INTERPRETER_EXIT_SECONDS = 3.0
 
 def review(job: Job, attempt: Attempt, *, actor: Actor) -> None:
     """Draws the consequences of what has happened to an attempt's replicas."""
+    if attempt.state == AttemptState.STOPPING and not job.resizes_in_place and _one_stopping(attempt.pk):
+        return  # so that a large gang is not read again for each agent that reports
     replicas = replicas_of(attempt)
     if job.resizes_in_place:
         review_workers(job, attempt, replicas, actor=actor)
     if attempt.state == AttemptState.STOPPING:
         # Those that were left running to serve the others' save go last.
-        if not any(replica.state == ReplicaState.STOPPING for replica in replicas):
+        live = [replica for replica in replicas if replica.is_live]
+        if live and not any(replica.state == ReplicaState.STOPPING for replica in live):
             stop_replicas(replicas, timezone.now())
-            wake_agents(attempt)
+            wake_agents_of(live)
         if not any(replica.is_live for replica in replicas):
             end_attempt(job, attempt, replicas, actor=actor)
     elif verdict := judge(job, replicas):
@@ -90,12 +95,13 @@ def stop_attempt(job: Job, attempt: Attempt, verdict: Verdict, *, actor: Actor) 
     )
     move(job, JobState.STOPPING, reason=verdict.reason)
     replicas = replicas_of(attempt)
+    if live := [replica for replica in replicas if replica.is_live]:
+        wake_agents_of(live)
     may_save = job.checkpoints and verdict.setback in (None, Setback.RESTART)
     if attempt.released_at and (may_save or verdict.outcome == Outcome.SUCCEEDED):
         replicas = [replica for replica in replicas if not job.framework.serves(job.spec, replica.role)]
     stop_replicas(replicas, now)
     record("attempt.stopping", f"Stopping attempt {attempt.number}. {verdict.reason}", actor=actor, job=job)
-    wake_agents(attempt)
     review(job, attempt, actor=actor)
 
 
@@ -103,3 +109,9 @@ def grace_to_save(job: Job) -> float:
     """The job's own grace, or twice what it has been seen to need, within its queue's cap."""
     needed = 2 * job.save_seconds + INTERPRETER_EXIT_SECONDS if job.save_seconds else 0
     return max(job.spec.termination.grace, min(needed, job.queue.max_grace.total_seconds()))
+
+
+@prepared
+def _one_stopping(attempt_id: int) -> QuerySet[Replica, int]:
+    stopping = Replica.objects.filter(attempt=attempt_id, state=ReplicaState.STOPPING)
+    return stopping.order_by().values_list("pk", flat=True)[:1]

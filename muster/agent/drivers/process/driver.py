@@ -60,6 +60,7 @@ class ProcessDriver:
         self._spawner = Spawner(environment.inherited_variables(()))
         self._folders = {path.name: ReplicaFolder(path) for path in self._root.iterdir() if path.is_dir()}
         self._orders: dict[str, Order] = {}
+        self._obeyed: dict[str, Order] = {}
         self._preparing: set[str] = set()
         # Verdicts that no supervisor was there to write, and that a full disk must not hold up.
         self._verdicts: dict[str, Status] = {}
@@ -70,8 +71,9 @@ class ProcessDriver:
         return self._inventory
 
     def apply(self, orders: list[Order]) -> None:
-        self._orders = {order.key: order for order in orders}
-        for order in orders:
+        unchanged = {order.key for order in orders if self._obeyed.get(order.key) is order}
+        self._orders, self._obeyed = {order.key: order for order in orders}, {}
+        for order in (order for order in orders if order.key not in unchanged):
             folder = self._folders.setdefault(order.key, ReplicaFolder(self._root / order.key))
             known = order.key in self._preparing or order.key in self._verdicts or folder.read_brief()
             if known:
@@ -84,13 +86,14 @@ class ProcessDriver:
                     target=self._prepare, args=(order, folder), name="prepare", daemon=True
                 ).start()
         failures = []
-        for folder in self._folders.values():
+        for folder in (folder for folder in self._folders.values() if folder.key not in unchanged):
             try:
                 self._update_brief(folder)
             except OSError as error:  # the others must still get their orders
                 failures.append(error)
         if failures:
             raise failures[0]
+        self._obeyed = self._orders
 
     def observe(self) -> list[Observation]:
         return [self._observe(folder) for folder in self._folders.values()]

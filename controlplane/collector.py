@@ -1,0 +1,7 @@
+import gc
+
+
+def calm_the_collector() -> None:
+    """For a server that has finished importing. A cycle makes many objects, and next to no garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000)
