@@ -22,6 +22,8 @@ def main() -> None:
     if arguments and arguments[0] in HANDED_OVER:
         hand_over(arguments[1:] if arguments[0] == "manage" else arguments)
 
+    # httpx does without its own command line, whose imports are a sixth of the time of `muster ps`.
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
     from muster.cli.app import app
 
     try:

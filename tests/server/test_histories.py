@@ -12,12 +12,13 @@ from jobs.models import Attempt, Job, Replica
 from jobs.spec.errors import SpecError
 from jobs.spec.parsing import parse_spec
 from jobs.states import Conflict
-from scheduler import cycle
+from scheduler import cycle, wakeups
 from scheduler.actions import jobs, nodes
 from scheduler.actions.submit import submit
 from scheduler.core import POLICIES
 from scheduler.lease import run_alone
-from scheduler.models import DeviceShare, Placement
+from scheduler.models import Agent, DeviceShare, Placement
+from scheduler.orders import desired_unless
 from tests.support.cluster import job_spec
 
 
@@ -91,6 +92,26 @@ def test_random_histories(world, settings, policy, seed):
         world.settle()
     assert not Job.objects.filter(ended_at=None).exists()
     assert not Placement.objects.filter(held=True).exists()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_agent_whose_orders_change_is_woken(world, monkeypatch, seed):
+    """One that is not would still hear, but only when its poll times out."""
+    dice, woken, changes = random.Random(seed), set(), 0
+    monkeypatch.setattr(wakeups, "_ring", woken.update)
+    world.add_nodes("a", "b", "c")
+
+    def digests():
+        return {agent.pk: desired_unless(agent, "").digest for agent in Agent.objects.all()}
+
+    for _ in range(200):
+        before = digests()
+        woken.clear()
+        random_event(world, dice)
+        changed = {agent for agent, digest in digests().items() if digest != before[agent]}
+        assert changed <= woken
+        changes += len(changed)
+    assert changes > 20
 
 
 def at_once(*calls):

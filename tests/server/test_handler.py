@@ -1,0 +1,74 @@
+"""The handler that stands in for Django's own under ASGI."""
+
+import asyncio
+import threading
+
+import pytest
+from django.http import HttpResponse, StreamingHttpResponse
+from django.urls import path
+
+from controlplane.handler import PooledHandler
+
+pytestmark = [pytest.mark.urls(__name__), pytest.mark.django_db(transaction=True)]
+stream_closed = threading.Event()
+
+
+async def endless():
+    try:
+        yield b"first"
+        await asyncio.Event().wait()
+    finally:
+        stream_closed.set()
+
+
+async def broken():
+    yield b"first"
+    raise OSError("the disk went away")
+
+
+urlpatterns = [
+    path("echo/", lambda request: HttpResponse(request.body)),
+    path("endless/", lambda _: StreamingHttpResponse(endless())),
+    path("broken/", lambda _: StreamingHttpResponse(broken())),
+]
+
+
+@pytest.fixture(autouse=True)
+def _without_middleware(settings):
+    settings.MIDDLEWARE = []
+
+
+def serve(route, *pieces, leaves=False):
+    """What a client gets. One that leaves does so after the first bytes."""
+    sent = []
+
+    async def run():
+        inbox = asyncio.Queue()
+        for piece in pieces:
+            inbox.put_nowait({"type": "http.request", "body": piece, "more_body": True})
+        inbox.put_nowait({"type": "http.request"})
+
+        async def send(message):
+            sent.append(message)
+            if leaves and message.get("body"):
+                inbox.put_nowait({"type": "http.disconnect"})
+
+        scope = {"type": "http", "method": "GET", "path": route, "headers": [(b"host", b"testserver")]}
+        await PooledHandler()(scope, inbox.get, send)
+
+    asyncio.run(run())
+    return sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
+
+
+def test_a_view_gets_the_whole_body():
+    assert serve("/echo/", b"in ", b"pieces") == (200, b"in pieces")
+
+
+def test_a_stream_ends_when_its_reader_leaves():
+    assert serve("/endless/", leaves=True) == (200, b"first")
+    assert stream_closed.is_set()
+
+
+def test_a_stream_that_breaks_is_not_passed_off_as_whole():
+    with pytest.raises(OSError, match="went away"):
+        serve("/broken/")
