@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-import time
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
@@ -13,8 +12,7 @@ from django.db.models import QuerySet
 from pydantic import ValidationError
 
 from controlplane import bare
-from controlplane.accounts.authentication import bearer_secret
-from controlplane.accounts.models import Token, TokenKind
+from controlplane.agent_tokens import token_name_of
 from controlplane.bare import HttpError, Receive, Scope, Send, in_database
 from jobs.prepared import first, prepared
 from jobs.states import Conflict
@@ -31,17 +29,12 @@ from scheduler.resources import receive_resources
 
 MAX_BODY_BYTES = 32 << 20
 BLOCK = 1 << 20
-# A thousand agents may share a token, so it is looked up at most this often.
-TRUST_SECONDS = 1.0
-# By Authorization header: the token's name, and until when to believe it.
-_trusted: dict[str, tuple[str, float]] = {}
 logger = logging.getLogger(__name__)
 
 
 async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
     try:
-        token_name = await _token_name(bare.header(scope, "authorization"))
-        call = _Call(token_name, scope, bare.limited(scope, receive, MAX_BODY_BYTES), send)
+        call = _Call(await token_name_of(scope), scope, bare.limited(scope, receive, MAX_BODY_BYTES), send)
         routes = {
             ("POST", "beat"): call.beat,
             ("GET", "stores"): call.stores,
@@ -67,20 +60,6 @@ async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
         raise HttpError(503, f"The server cannot store anything just now ({error}).") from None
 
 
-async def _token_name(authorization: str) -> str:
-    name, until = _trusted.get(authorization, ("", 0.0))
-    if (now := time.monotonic()) < until:
-        return name
-    token = await in_database(Token.objects.find, bearer_secret(authorization) or "", TokenKind.AGENT)
-    if token is None:
-        _trusted.pop(authorization, None)
-        raise HttpError(
-            401, "That is not a valid agent token; make one with `muster token create NAME --agent`."
-        )
-    _trusted[authorization] = token.name, now + TRUST_SECONDS
-    return token.name
-
-
 def _key(scope: Scope) -> str:
     if not re.fullmatch("[0-9a-f]{32}", key := bare.header(scope, protocol.AGENT_HEADER)):
         raise HttpError(400, f"The {protocol.AGENT_HEADER} header must hold the agent's id.")
@@ -93,7 +72,7 @@ class _Call:
     def __init__(self, token_name: str, scope: Scope, receive: Receive, send: Send) -> None:
         self._token_name, self._key = token_name, _key(scope)
         self._query = dict(parse_qsl(scope["query_string"].decode("latin-1").replace("%00", "")))
-        self._receive, self._send = receive, send
+        self._scope, self._receive, self._send = scope, receive, send
 
     async def _known(self) -> Agent | None:
         return first(await in_database(_agent, self._key, self._token_name))
@@ -138,6 +117,8 @@ class _Call:
                     if desired := await in_database(desired_unless, agent, self._query.get("known", "")):
                         break
                     await rung.wait()
+        if desired:  # orders may hold secrets, and the token may have been revoked during the wait
+            await token_name_of(self._scope)
         await self._reply(desired)
 
     async def code(self) -> None:

@@ -71,9 +71,9 @@ async def start_reply(send: Send, status: int, content_type: str, length: int) -
     await send({"type": "http.response.start", "status": status, "headers": headers})
 
 
-async def reply(send: Send, body: str, status: int = 200) -> None:
+async def reply(send: Send, body: str, status: int = 200, content_type: str = "application/json") -> None:
     data = body.encode()
-    await start_reply(send, status, "application/json", len(data))
+    await start_reply(send, status, content_type, len(data))
     await send({"type": "http.response.body", "body": data})
 
 

@@ -10,7 +10,17 @@ from django.urls import get_resolver
 from controlplane.accounts.authentication import BAD_TOKEN, bearer_secret
 from controlplane.accounts.models import Token, TokenKind
 from controlplane.agents import serve_agent
-from controlplane.bare import HttpError, Receive, Scope, Send, header, in_database, limited, reply_error
+from controlplane.bare import (
+    HttpError,
+    Receive,
+    Scope,
+    Send,
+    header,
+    in_database,
+    limited,
+    reply,
+    reply_error,
+)
 from controlplane.collector import calm_the_collector
 from controlplane.handler import PooledHandler
 from muster.archive import MAX_ARCHIVE_BYTES
@@ -31,7 +41,9 @@ class Gateway:
             await _lifespan(receive, send)
             return
         try:
-            if scope["path"].startswith("/agent/"):
+            if scope["path"] == "/healthz":  # here, where it cannot queue behind slow views
+                await reply(send, "ok\n", content_type="text/plain")
+            elif scope["path"].startswith("/agent/"):
                 await serve_agent(scope, receive, send)
             else:
                 await self._django(scope, limited(scope, receive, await _body_limit(scope)), send)
@@ -44,7 +56,11 @@ async def _body_limit(scope: Scope) -> int:
     secret = bearer_secret(header(scope, "authorization"))
     if scope["path"] != UPLOADS or secret is None:
         return MAX_BODY_BYTES
-    if await in_database(Token.objects.find, secret, TokenKind.USER) is None:
+    try:
+        token = await in_database(Token.objects.find, secret, TokenKind.USER)
+    except DatabaseError:
+        raise HttpError(503, "The database is unavailable; try again.") from None
+    if token is None:
         raise HttpError(401, BAD_TOKEN)
     return MAX_ARCHIVE_BYTES
 

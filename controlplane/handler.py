@@ -27,17 +27,20 @@ class PooledHandler(ASGIHandler):
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         with suppress(RequestAborted), await self.read_body(receive) as body:
-            loop = asyncio.get_running_loop()
-            response = await loop.run_in_executor(self._pool, self._respond, scope, body)
-            if not response.streaming:
-                await self.send_response(response, send)
-                return
+            # After the body, all that can come is word that the client has left.
+            loop, left = asyncio.get_running_loop(), asyncio.create_task(receive())
             try:
-                await self._stream(response, receive, send)
+                response = await loop.run_in_executor(self._pool, self._respond, scope, body, left)
+                if response.streaming:
+                    await self._stream(response, send, left)
+                else:
+                    await self.send_response(response, send)
             finally:
-                await loop.run_in_executor(self._pool, response.close)
+                left.cancel()
 
-    def _respond(self, scope: Any, body: IO[bytes]) -> HttpResponseBase:
+    def _respond(self, scope: Any, body: IO[bytes], left: asyncio.Task[Any]) -> HttpResponseBase:
+        if left.done():  # while it waited for a thread
+            raise RequestAborted
         set_script_prefix(get_script_prefix(scope))
         signals.request_started.send(sender=type(self), scope=scope)
         request, refusal = self.create_request(scope, body)
@@ -49,17 +52,14 @@ class PooledHandler(ASGIHandler):
             response.close()
         return response
 
-    async def _stream(self, response: HttpResponseBase, receive: Any, send: Any) -> None:
+    async def _stream(self, response: HttpResponseBase, send: Any, left: asyncio.Task[Any]) -> None:
         """Until it ends or its reader leaves."""
-        tasks = [
-            asyncio.create_task(self.send_response(response, send)),
-            asyncio.create_task(self.listen_for_disconnect(receive)),
-        ]
+        sending = asyncio.create_task(self.send_response(response, send))
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([sending, left], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in tasks:
-                task.cancel()
-            sent, _ = await asyncio.gather(*tasks, return_exceptions=True)
+            sending.cancel()
+            (sent,) = await asyncio.gather(sending, return_exceptions=True)
+            await asyncio.get_running_loop().run_in_executor(self._pool, response.close)
         if isinstance(sent, Exception):
             raise sent

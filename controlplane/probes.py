@@ -6,11 +6,6 @@ from scheduler.models import Control
 
 
 @login_not_required
-def healthz(request: HttpRequest) -> HttpResponse:
-    return HttpResponse("ok\n", content_type="text/plain")
-
-
-@login_not_required
 def readyz(request: HttpRequest) -> HttpResponse:
     try:
         problem = Control.objects.get().stall

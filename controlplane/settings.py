@@ -81,7 +81,7 @@ CSRF_TRUSTED_ORIGINS = env.list("CSRF_TRUSTED_ORIGINS", default=[])
 if env.bool("MUSTER_HTTPS", default=False):
     # The scheme and the caller's address come from uvicorn, which believes only FORWARDED_ALLOW_IPS.
     SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
-    SECURE_REDIRECT_EXEMPT = ["^(healthz|readyz|metrics)$"]
+    SECURE_REDIRECT_EXEMPT = ["^(readyz|metrics)$"]
     SECURE_HSTS_SECONDS = 180 * 86400
 # HSTS for subdomains, and preloading, are for the domain's owner to choose.
 SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
@@ -167,7 +167,7 @@ if _database.get("ENGINE", "").endswith("sqlite3"):
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
     }
 else:
-    _database.setdefault("OPTIONS", {})["pool"] = {"min_size": 1, "max_size": 16, "timeout": 30}
+    _database.setdefault("OPTIONS", {})["pool"] = {"min_size": 1, "max_size": 20, "timeout": 30}
     # So that a frozen process cannot keep its row locks.
     _database["OPTIONS"].setdefault("options", "-c idle_in_transaction_session_timeout=20s")
     _database["CONN_HEALTH_CHECKS"] = True

@@ -5,7 +5,6 @@ from controlplane import probes
 from controlplane.metrics import MetricsView
 
 urlpatterns = [
-    path("healthz", probes.healthz),
     path("readyz", probes.readyz),
     path("metrics", MetricsView.as_view()),
     path("api/v1/", include("controlplane.api.urls")),

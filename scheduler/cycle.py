@@ -67,8 +67,8 @@ def _one_pass() -> None:
     for order in plan.resizes:
         with _proposal(order.job):
             resize(order, actor=SCHEDULER)
-    rest = 0.0 if plan.stops or plan.resizes else LONGEST_REST_SECONDS
-    revisit_at = min(plan.revisit_at, snapshot.now + rest)
+    # What a plan did changes the reasons of those that wait, and the state of arrays.
+    revisit_at = snapshot.now if plan.acts else min(plan.revisit_at, snapshot.now + LONGEST_REST_SECONDS)
     comebacks = _next_to_come_back(now)
     with transaction.atomic():
         _record_reasons(plan.reasons, jobs)

@@ -1,5 +1,6 @@
 """Django's SQLite backend, kept off network mounts, and made fit for many threads."""
 
+import sqlite3
 import threading
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,8 @@ NETWORK_FILE_SYSTEMS = (
         "fuse.rclone",
     ),
 )
+# The first with RETURNING.
+OLDEST_VERSION = (3, 35)
 _turn = threading.Lock()
 
 
@@ -30,6 +33,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
     _has_turn = False
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
+        refuse_old_library()
         refuse_network_mount(Path(conn_params["database"]))
         return super().get_new_connection(conn_params)
 
@@ -62,6 +66,14 @@ class DatabaseWrapper(base.DatabaseWrapper):
         if self._has_turn:
             self._has_turn = False
             _turn.release()
+
+
+def refuse_old_library() -> None:
+    if sqlite3.sqlite_version_info < OLDEST_VERSION:
+        raise RefusedError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and Muster needs 3.35 or later. "
+            "Use a Python that brings its own, such as conda's or uv's, or set DATABASE_URL to PostgreSQL."
+        )
 
 
 @cache

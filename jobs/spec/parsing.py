@@ -1,6 +1,6 @@
 """Turns a file or plain data into a checked JobSpec, or says what to fix."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -8,12 +8,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from jobs.frameworks import FRAMEWORKS
-from jobs.spec.documents import read_documents
 from jobs.spec.errors import WHOLE_SPEC, SpecError
 from jobs.spec.mounts import Mount, Source
 from jobs.spec.options import MpiOptions, MXNetOptions, PyTorchOptions, Rendezvous, TensorFlowOptions
 from jobs.spec.pipelines import After, Array, Webhook
-from jobs.spec.placeholders import refuse_placeholders
 from jobs.spec.schema import (
     MAX_REPLICAS,
     JobSpec,
@@ -63,17 +61,6 @@ _WORDING = {
     "less_than_equal": "must be {le} or less",
     "value_error": "{error}",
 }
-
-
-def read_spec(source: bytes, overrides: Mapping[str, Any] | None = None) -> JobSpec:
-    """One native spec. `jobs.manifests.read_jobs` reads any job file, Kubeflow's included."""
-    documents = read_documents(source)
-    if len(documents) != 1:
-        problem = f"it holds {len(documents)} documents; submit one at a time" if documents else "it is empty"
-        raise SpecError({WHOLE_SPEC: problem})
-    (data,) = documents
-    refuse_placeholders(data)
-    return parse_spec({**data, **overrides} if overrides and isinstance(data, dict) else data)
 
 
 def parse_spec(data: Any) -> JobSpec:

@@ -4,14 +4,18 @@ import re
 import signal
 import stat
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
+from muster import protocol
 from muster.workdir import select
 from tests.support.cluster import is_gone
 from tests.support.needs import REPOSITORY
 from tests.support.waiting import wait_until
+from tests.support.world import STORE
 
 QUICK_TO_GIVE_UP = {"MUSTER_UNREACHABLE_AFTER": "8s", "MUSTER_LOST_AFTER": "9s"}
 
@@ -70,6 +74,23 @@ def test_revoking_the_local_nodes_token_leaves_the_server_up(own_cluster):
     )
     wait_until(lambda: "token was revoked" in cluster.output("up"), "the local agent to notice")
     assert cluster.client.whoami()["admin"]
+
+
+def test_a_poll_that_outlives_its_token_gets_no_orders(own_cluster):
+    cluster = own_cluster.up("--nodes", 0)
+    token = cluster.client.create_token("host", agent=True)
+    headers = {"Authorization": f"Bearer {token['token']}", protocol.AGENT_HEADER: "a" * 32}
+    node = protocol.NodeInfo(name="host", address="127.0.0.1", cpu_milli=8000, memory=1 << 35, devices=[])
+    inventory = protocol.Inventory(pool="default", store=STORE, nodes=[node])
+    report = protocol.Report(run="a" * 32, sequence=1, now=0, version="", inventory=inventory, replicas=[])
+    http = httpx.Client(base_url=cluster.client.url + protocol.ROOT, headers=headers, timeout=60)
+    with http, ThreadPoolExecutor() as pool:
+        http.post("report", content=report.model_dump_json()).raise_for_status()
+        poll = pool.submit(http.get, "desired", params={"known": http.get("desired").json()["digest"]})
+        cluster.client.revoke_token(token["id"])
+        wait_until(lambda: http.post("beat").status_code == 401, "the token to be refused")
+        cluster.submit(["true"])
+        assert poll.result().status_code == 401 or not poll.result().content  # or it timed out
 
 
 def test_ctrl_c_has_jobs_that_can_save_do_so_and_leaves_the_rest(own_cluster):

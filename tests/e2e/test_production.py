@@ -74,6 +74,7 @@ def test_a_backup_of_a_running_sqlite_is_restored_into_postgresql_and_runs_on(ow
             new.client.outputs(limited)["results"][0]["size"],
         ) == (3, 7)
         assert httpx.get(f"{new.client.url}/readyz").status_code == 200
+        assert httpx.get(f"{new.client.url}/healthz").text == "ok\n"
         assert not [name for name in new.parts if "Traceback" in new.output(name)]
         logged = [json.loads(line) for line in new.output("web").splitlines() if "job.submitted" in line]
         assert [line["job"] for line in logged] == [limited]

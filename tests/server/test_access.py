@@ -164,7 +164,7 @@ def test_without_a_users_valid_token_only_the_probes_and_the_sign_in_page_answer
             status == 302 and text.startswith(("/sign-in/", "/admin/login/"))
         ):
             answering.add(path)
-    assert answering == {"/healthz", "/readyz", "/sign-in/", "/admin/login/"}
+    assert answering == {"/readyz", "/sign-in/", "/admin/login/"}
 
 
 @pytest.mark.parametrize("caller", RIGHTS)

@@ -7,10 +7,10 @@ import pytest
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 
-from controlplane.handler import PooledHandler
+from controlplane import handler
 
 pytestmark = [pytest.mark.urls(__name__), pytest.mark.django_db(transaction=True)]
-stream_closed = threading.Event()
+stream_closed, may_answer = threading.Event(), threading.Event()
 
 
 async def endless():
@@ -26,7 +26,13 @@ async def broken():
     raise OSError("the disk went away")
 
 
+def slow(_):
+    may_answer.wait()
+    return HttpResponse(status=202)
+
+
 urlpatterns = [
+    path("slow/", slow),
     path("echo/", lambda request: HttpResponse(request.body)),
     path("endless/", lambda _: StreamingHttpResponse(endless())),
     path("broken/", lambda _: StreamingHttpResponse(broken())),
@@ -36,6 +42,10 @@ urlpatterns = [
 @pytest.fixture(autouse=True)
 def _without_middleware(settings):
     settings.MIDDLEWARE = []
+
+
+def get(route):
+    return {"type": "http", "method": "GET", "path": route, "headers": [(b"host", b"testserver")]}
 
 
 def serve(route, *pieces, leaves=False):
@@ -53,8 +63,7 @@ def serve(route, *pieces, leaves=False):
             if leaves and message.get("body"):
                 inbox.put_nowait({"type": "http.disconnect"})
 
-        scope = {"type": "http", "method": "GET", "path": route, "headers": [(b"host", b"testserver")]}
-        await PooledHandler()(scope, inbox.get, send)
+        await handler.PooledHandler()(get(route), inbox.get, send)
 
     asyncio.run(run())
     return sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
@@ -67,6 +76,28 @@ def test_a_view_gets_the_whole_body():
 def test_a_stream_ends_when_its_reader_leaves():
     assert serve("/endless/", leaves=True) == (200, b"first")
     assert stream_closed.is_set()
+
+
+def test_a_request_whose_client_left_while_it_waited_is_not_run(monkeypatch):
+    monkeypatch.setattr(handler, "MOST_THREADS", 1)
+    busy, sent = handler.PooledHandler(), []
+
+    async def send(message):
+        sent.append(message)
+
+    async def run():
+        stays, leaves = asyncio.Queue(), asyncio.Queue()
+        stays.put_nowait({"type": "http.request"})
+        leaves.put_nowait({"type": "http.request"})
+        leaves.put_nowait({"type": "http.disconnect"})
+        both = asyncio.gather(busy(get("/slow/"), stays.get, send), busy(get("/echo/"), leaves.get, send))
+        while not leaves.empty():
+            await asyncio.sleep(0)
+        may_answer.set()
+        await both
+
+    asyncio.run(run())
+    assert [message["status"] for message in sent if "status" in message] == [202]
 
 
 def test_a_stream_that_breaks_is_not_passed_off_as_whole():

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sqlite3
 import time
 from datetime import timedelta
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import pytest
 from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
-from controlplane.sqlite.base import refuse_network_mount
+from controlplane.sqlite.base import refuse_network_mount, refuse_old_library
 from jobs.logs import Log
 from jobs.models import Event, Job
 from jobs.uploads import upload_path
@@ -27,7 +28,7 @@ LONG_AGO = timedelta(days=400)
 def test_readiness_fails_while_the_scheduler_is_stale(world, client):
     for age, status in ((0, 200), (31, 503)):
         Control.objects.update(ticked_at=timezone.now() - timedelta(seconds=age))
-        assert (client.get("/readyz").status_code, client.get("/healthz").status_code) == (status, 200)
+        assert client.get("/readyz").status_code == status
 
 
 def test_metrics_describe_the_cluster(world, api):
@@ -103,3 +104,9 @@ def test_sqlite_on_a_network_mount_is_refused(monkeypatch, tmp_path, path, refus
             refuse_network_mount(type(tmp_path)(path))
     else:
         assert refuse_network_mount(type(tmp_path)(path)) is None
+
+
+def test_an_sqlite_without_returning_is_refused(monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(RefusedError, match=r"needs 3\.35"):
+        refuse_old_library()

@@ -10,7 +10,7 @@ from jobs.models import Job
 from jobs.spec.errors import SpecError
 from jobs.states import Conflict
 from muster import protocol
-from scheduler import errands, outputs
+from scheduler import errands, outputs, tasks
 from scheduler.actions import jobs as actions
 from scheduler.models import Node
 from tests.support.cluster import job_spec
@@ -38,6 +38,13 @@ def finish(world, job, code=0):
 
 def post(api, *specs):
     return api.post("/api/v1/jobs/", yaml.safe_dump_all(specs), content_type="application/yaml")
+
+
+def test_the_tick_after_its_members_start_shows_an_array_as_started(world):
+    array = world.submit(array=2)
+    tasks.cycle()
+    tasks.tick()
+    assert world.reload(array).state != "queued"
 
 
 def test_an_array_runs_its_members_in_order_within_its_cap(world):

@@ -5,8 +5,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jobs.manifests.reading import read_jobs
 from jobs.spec.errors import SpecError
-from jobs.spec.parsing import parse_spec, read_spec
+from jobs.spec.parsing import parse_spec
 from jobs.spec.schema import JobSpec, RoleSpec
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=12)
@@ -48,6 +49,11 @@ JUNK = st.recursive(
 
 def spec_with(role=None, **fields):
     return {"roles": {"worker": {"command": "x", **(role or {})}}, **fields}
+
+
+def read_spec(source):
+    (submission,) = read_jobs(source)
+    return submission.spec
 
 
 @given(SPECS, st.booleans())
