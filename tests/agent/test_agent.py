@@ -4,7 +4,7 @@ import errno
 import os
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import psutil
 import pytest
@@ -13,6 +13,8 @@ from muster import protocol
 from muster.agent.accounts import Accounts
 from muster.agent.agent import Agent
 from muster.agent.drivers.process.driver import ProcessDriver
+from muster.agent.drivers.process.folder import ReplicaFolder
+from muster.agent.drivers.process.spawner import Spawner
 from muster.agent.network import named_network
 from muster.agent.stores import find_store, why_unusable
 from muster.transport import ApiError
@@ -62,11 +64,16 @@ class Server:
         raise ApiError(413, "Too large.")
 
 
+def new_driver(state):
+    store = protocol.Store(id=KEY, path=str(state / "store"))
+    inventory = protocol.Inventory(pool="default", store=store, nodes=[])
+    return ProcessDriver(state, inventory, named_network("127.0.0.1"), None, (), Accounts(ME))
+
+
 @contextmanager
 def running(script, state):
-    server, store = Server(), protocol.Store(id=KEY, path=str(state / "store"))
-    inventory = protocol.Inventory(pool="default", store=store, nodes=[])
-    agent = Agent(server, ProcessDriver(state, inventory, named_network("127.0.0.1"), None, (), Accounts(ME)))
+    server = Server()
+    agent = Agent(server, new_driver(state))
     thread = threading.Thread(target=agent.run, daemon=True)
     thread.start()
     try:
@@ -93,6 +100,30 @@ def test_a_driver_knows_its_own_processes_even_without_their_environment(tmp_pat
         pid = int(wait_until((tmp_path / "replicas" / KEY / "log").read_text, "its pid"))
         wait_until(lambda: not psutil.Process(pid).environ(), "the exec")
         assert (agent._driver.owns(pid), agent._driver.owns(os.getpid())) == (True, False)
+
+
+def leave_half_prepared(state, monkeypatch, before):
+    """As an agent does that dies just before this step."""
+    with closing(new_driver(state)) as dying, monkeypatch.context() as patch:
+        patch.setattr(*before, lambda *_: None)
+        patch.setattr(Spawner, "spawn", lambda *_: None)
+        dying.apply([Server().order])
+        wait_until(lambda: not dying._preparing, "its thread to end")
+
+
+@pytest.mark.parametrize("before", [(ReplicaFolder, "write_brief"), (Spawner, "spawn")])
+def test_a_new_agent_finishes_preparing_what_the_last_began(tmp_path, monkeypatch, before):
+    leave_half_prepared(tmp_path, monkeypatch, before)
+    with running("exec sleep 600", tmp_path) as (server, _):
+        assert server.seen.stage == "running"
+
+
+@pytest.mark.parametrize("orders", [[], [Server().order.model_copy(update={"stop": STOP})]])
+def test_a_half_prepared_replica_that_is_no_longer_wanted_is_not_started(tmp_path, monkeypatch, orders):
+    leave_half_prepared(tmp_path, monkeypatch, (Spawner, "spawn"))
+    with closing(new_driver(tmp_path)) as driver:
+        driver.apply(orders)
+        assert [seen.stage for seen in driver.observe()] == ["vanished"]
 
 
 def test_a_doomed_host_gives_notice_though_the_server_hangs(tmp_path):

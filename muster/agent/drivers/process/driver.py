@@ -59,6 +59,8 @@ class ProcessDriver:
         )
         self._spawner = Spawner(environment.inherited_variables(()))
         self._folders = {path.name: ReplicaFolder(path) for path in self._root.iterdir() if path.is_dir()}
+        # The last agent died before it gave these a supervisor. The first orders say which to prepare again.
+        self._interrupted = {key for key, folder in self._folders.items() if _never_started(folder)}
         self._orders: dict[str, Order] = {}
         self._obeyed: dict[str, Order] = {}
         self._preparing: set[str] = set()
@@ -73,10 +75,11 @@ class ProcessDriver:
     def apply(self, orders: list[Order]) -> None:
         unchanged = {order.key for order in orders if self._obeyed.get(order.key) is order}
         self._orders, self._obeyed = {order.key: order for order in orders}, {}
+        interrupted, self._interrupted = self._interrupted, set()
         for order in (order for order in orders if order.key not in unchanged):
             folder = self._folders.setdefault(order.key, ReplicaFolder(self._root / order.key))
             known = order.key in self._preparing or order.key in self._verdicts or folder.read_brief()
-            if known:
+            if known and order.key not in interrupted:
                 continue
             if order.launch or order.stop:  # it was released, so its state has been lost
                 self._verdicts[order.key] = Status(stage=Stage.VANISHED)
@@ -258,7 +261,7 @@ class ProcessDriver:
         )
 
     def _status(self, folder: ReplicaFolder) -> Status:
-        if folder.key in self._preparing:
+        if folder.key in self._preparing or folder.key in self._interrupted:
             return Status(stage=Stage.PREPARING)
         if verdict := self._verdicts.get(folder.key):
             return verdict
@@ -279,3 +282,7 @@ class ProcessDriver:
             self._output[folder.key] = (size, now)
             return None
         return since if now - since > timeout else None
+
+
+def _never_started(folder: ReplicaFolder) -> bool:
+    return not (folder.is_supervised() or folder.read_status() or tree.kill_strays(folder.key))
