@@ -41,8 +41,10 @@ def parse_milli(text: str) -> int:
 def parse_memory(text: str) -> int:
     """Bytes, rounded up."""
     value = _quantity(text, "512Mi, 4Gi or 4G")
-    if text.strip().endswith("m") and 0 < value < 2**20:
-        raise ValueError(f"{text} means thousandths of a byte; did you mean {text.strip()[:-1]}Mi?")
+    # No job fits in under 1 MiB. Slurm reads a bare number as MiB, and `m` is a slip for `M`.
+    if 0 < value < 2**20 and (slip := re.fullmatch(f"({_NUMBER})(m?)", text.strip())):
+        number, unit = slip[1], "thousandths of a byte" if slip[2] else "bytes"
+        raise ValueError(f"{text} means {unit}; did you mean {number}Mi or {number}Gi?")
     return _rounded_up(value, text)
 
 
@@ -66,7 +68,9 @@ def format_milli(milli: int) -> int | float:
 def format_memory(size: int) -> str:
     """The shortest quantity that is exactly `size` bytes."""
     units = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, **_BINARY}
-    return min((f"{size // unit}{suffix}" for suffix, unit in units.items() if size % unit == 0), key=len)
+    text = min((f"{size // unit}{suffix}" for suffix, unit in units.items() if size % unit == 0), key=len)
+    # `parse_memory` would query a small bare number.
+    return f"{text}e0" if text.isdecimal() and 0 < size < 2**20 else text
 
 
 def format_duration(seconds: float) -> str:

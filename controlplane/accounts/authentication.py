@@ -7,7 +7,10 @@ from rest_framework.request import Request
 
 from controlplane.accounts.models import Token, TokenKind, User
 
-BAD_TOKEN = "The token is unknown, expired, revoked or an agent's; make one with `muster token create NAME`."
+BAD_TOKEN = (
+    "The token is unknown, expired, revoked or an agent's; "
+    "make one on the dashboard's Account page, or ask an admin."
+)
 
 
 def bearer_secret(authorization: str) -> str | None:

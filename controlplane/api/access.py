@@ -11,7 +11,7 @@ from rest_framework.views import APIView
 
 from controlplane.accounts.actions import create_sign_in_path, create_token, revoke_token
 from controlplane.accounts.models import Token, TokenKind, User
-from controlplane.api.base import ApiViewSet, DurationField
+from controlplane.api.base import ApiViewSet, DurationField, NamedField
 from jobs.models import Queue
 from muster import __version__
 
@@ -37,7 +37,7 @@ class TokenRequest(serializers.Serializer[Any]):
     expires_in = DurationField(
         required=False, min_value=timedelta(seconds=1), help_text="Such as 30d. Else never."
     )
-    user = serializers.SlugRelatedField(
+    user = NamedField(
         "username", queryset=User.objects.all(), required=False, help_text="For someone else; admins only."
     )
 

@@ -69,6 +69,12 @@ class DurationField(serializers.DurationField):
         return format_duration(value.total_seconds())
 
 
+class NamedField(serializers.SlugRelatedField[Any]):
+    """A user, queue or node, given by its name."""
+
+    default_error_messages = {"does_not_exist": "There is none named {value!r}."}
+
+
 class IsAdmin(BasePermission):
     message = "Only an admin may do this."
 

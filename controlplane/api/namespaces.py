@@ -4,15 +4,15 @@ from django.core.exceptions import ValidationError
 from rest_framework import mixins, serializers
 
 from controlplane.accounts.models import User
-from controlplane.api.base import ApiViewSet, IsAdmin
+from controlplane.api.base import ApiViewSet, IsAdmin, NamedField
 from jobs.models import Queue
 from scheduler.actions.namespaces import map_namespace, unmap_namespace
 from scheduler.models import Namespace
 
 
 class NamespaceSerializer(serializers.ModelSerializer[Namespace]):
-    queue = serializers.SlugRelatedField("name", queryset=Queue.objects.all())
-    owner = serializers.SlugRelatedField("username", queryset=User.objects.all())
+    queue = NamedField("name", queryset=Queue.objects.all())
+    owner = NamedField("username", queryset=User.objects.all())
 
     class Meta:
         model = Namespace

@@ -5,7 +5,7 @@ from django.core.exceptions import ValidationError
 from rest_framework import mixins, serializers
 
 from controlplane.accounts.models import User
-from controlplane.api.base import ApiViewSet, DurationField, IsAdmin
+from controlplane.api.base import ApiViewSet, DurationField, IsAdmin, NamedField
 from jobs.models import Queue
 from muster.units import format_milli
 from scheduler.actions.queues import save_queue
@@ -17,7 +17,7 @@ class QueueSerializer(serializers.ModelSerializer[Queue]):
         **serializers.ModelSerializer.serializer_field_mapping,
         type(Queue._meta.get_field("max_grace")): DurationField,
     }
-    members = serializers.SlugRelatedField("username", queryset=User.objects.all(), many=True, required=False)
+    members = NamedField("username", queryset=User.objects.all(), many=True, required=False)
     used = serializers.SerializerMethodField(help_text="GPUs.")
     running = serializers.SerializerMethodField(help_text="Jobs.")
     waiting = serializers.SerializerMethodField(help_text="Jobs.")

@@ -7,14 +7,14 @@ from rest_framework import mixins, serializers, status
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from controlplane.api.base import ApiViewSet, IsAdmin
+from controlplane.api.base import ApiViewSet, IsAdmin, NamedField
 from scheduler.actions import maintenance
 from scheduler.checkup import check_cluster
 from scheduler.models import Maintenance, Node
 
 
 class MaintenanceSerializer(serializers.ModelSerializer[Maintenance]):
-    nodes = serializers.SlugRelatedField(
+    nodes = NamedField(
         "name",
         queryset=Node.objects.known(),
         many=True,

@@ -1,6 +1,7 @@
 """Finding this host's store, and noticing when it stops answering."""
 
 import logging
+import os
 import secrets
 import stat
 import threading
@@ -56,11 +57,24 @@ def _choose_store(connection: Connection, pool: str, shared: Path | None, state:
                 "the others. Start every agent with --shared DIR on a common file system.",
                 stores[0].path,
             )
+    elif not os.access(shared / MARKER, os.F_OK):
+        _warn_of_a_second_store(connection, pool, shared)
     folder = shared or state / "shared"
     try:
         return Store(id=read_or_create(folder / MARKER, secrets.token_hex(16), mode=0o644), path=str(folder))
     except OSError as error:
         raise RefusedError(f"Cannot keep checkpoints in {folder}: {error.strerror}.") from None
+
+
+def _warn_of_a_second_store(connection: Connection, pool: str, shared: Path) -> None:
+    with suppress(UnreachableError):
+        if stores := connection.stores(pool).stores:
+            logger.warning(
+                "%s is not the pool's store %s, so jobs that checkpoint cannot span this host and the "
+                "others. If it should be, mount it and start the agent again.",
+                shared,
+                stores[0].path,
+            )
 
 
 def _open_to_every_account(store: Store) -> None:

@@ -49,11 +49,13 @@ for _name, _summary in HANDED_OVER.items():
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 for _command in (
     *(run.submit, jobs.ps, jobs.status, jobs.why, logs.logs, jobs.wait, jobs.events, outputs.outputs),
-    *(control.cancel, control.preempt, control.suspend, control.resume, control.scale, control.priority),
+    *(control.cancel, control.preempt, control.suspend, control.resume, control.scale),
     *(control.extend, jobs.usage, jobs.queues, nodes.nodes, nodes.drain, nodes.undrain, nodes.cordon),
     *(nodes.uncordon, upkeep.doctor, access.login, access.dashboard),
 ):
     app.command()(_command)
+# Or a negative priority would be read as a flag.
+app.command(context_settings={"ignore_unknown_options": True})(control.priority)
 app.add_typer(nodes.node, name="node")
 app.add_typer(upkeep.maintenance, name="maintenance")
 app.add_typer(secrets.secret, name="secret")

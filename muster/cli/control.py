@@ -53,7 +53,7 @@ def priority(
     value: Annotated[int, Argument(metavar="N", help="Higher goes first.")],
     as_json: AsJson = False,
 ) -> None:
-    """Change a job's priority. Put -- before a negative one."""
+    """Change a job's priority."""
     _show(Client().set_priority(job, value), as_json)
 
 

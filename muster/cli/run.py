@@ -165,10 +165,24 @@ def submit(
     jobs = client.submit_all(source, code=code, queue=queue, on_host=on_host or None)
     for warning in dict.fromkeys(warning for job in jobs for warning in job["warnings"]):
         note(f"warning: {warning}")
+    if script := next(filter(None, map(_left_behind, jobs)), None):
+        note(f"warning: the job names {script}, but nothing was uploaded; `--upload .` sends this directory.")
     if as_json:
         print_json(jobs if jobs[1:] else jobs[0])
     else:
         print(*(job["id"] for job in jobs), sep="\n")
+
+
+def _left_behind(job: Job) -> str | None:
+    """A file of this directory that the job's command names, and that its nodes will lack."""
+    spec = job["spec"]
+    if spec.get("code") or spec.get("workdir") or spec.get("setup"):
+        return None
+    roles = [role for role in spec["roles"].values() if spec.get("on_host") or not role.get("image")]
+    commands = [role.get("command") or "" for role in roles]
+    words = (word for each in commands for word in (each.split() if isinstance(each, str) else each))
+    relative = (word for word in words if not word.startswith("/"))
+    return next((word for word in relative if os.access(word, os.R_OK) and Path(word).is_file()), None)
 
 
 def _attend(client: Client, job_id: int, *, logs_to_stderr: bool) -> Job:

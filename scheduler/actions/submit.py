@@ -115,7 +115,8 @@ def admissible(
     for name in spec.active_roles:
         preparation(spec, name, folder="trial")
     if not spec.wait_for_nodes and (why := why_it_never_fits(job, roles)):
-        raise SpecError({"roles": f"{why} To wait for other nodes to join, set `wait_for_nodes: true`."})
+        remedy = "To wait for other nodes to join, set `wait_for_nodes: true` (`run --wait-for-nodes`)."
+        raise SpecError({"roles": f"{why} {remedy}"})
     return job, roles, dependencies
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import threading
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -144,9 +145,21 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+def pool_with(*stores):
+    return SimpleNamespace(stores=lambda pool: protocol.Stores(stores=list(stores)))
+
+
+def test_making_a_second_store_in_a_pool_is_warned_of_and_joining_the_first_is_not(tmp_path, caplog):
+    first = find_store(pool_with(), "default", tmp_path / "first", tmp_path)
+    assert find_store(pool_with(first), "default", tmp_path / "first", tmp_path) == first
+    assert not caplog.text
+    assert find_store(pool_with(first), "default", tmp_path / "typo", tmp_path) != first
+    assert f"{tmp_path}/typo is not the pool's store {first.path}" in caplog.text
+
+
 def test_a_store_whose_mount_is_missing_is_not_made_again_beneath_it(small_disk, tmp_path_factory):
     shared, state = small_disk / "store", tmp_path_factory.mktemp("state")
-    store = find_store(None, "default", shared, state)
+    store = find_store(pool_with(), "default", shared, state)
     shared.rename(small_disk / "unmounted")
     assert (find_store(None, "default", shared, state), shared.exists()) == (store, False)
     assert why_unusable(store) == "it is not mounted"

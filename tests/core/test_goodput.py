@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from scheduler.core import QueueView, Settings, Snapshot, SpeedCurve, StopCause, learn_speed
+from scheduler.core import Phase, QueueView, Settings, Slot, Snapshot, SpeedCurve, StopCause, learn_speed
 from tests.core.builders import (
     HOUR,
     SOON,
@@ -85,6 +85,13 @@ def test_the_minimum_running_time_counts_from_the_first_step_and_yields_only_to_
     assert "have not had their minimum run of 60 seconds" in shielded.reasons[2]
     assert stopped(plan_for(nodes(1), veteran, job(2), now=SOON + 50)) == {1}
     assert stopped(plan_for(nodes(1), veteran, job(2, priority=1))) == {1}
+
+
+def test_a_wait_for_gpus_is_not_blamed_on_the_minimum_run_of_a_job_that_holds_none():
+    cpus_only = job(2, role(gpu=0, cpu=1), checkpoints=True, gpu_seconds=1e6, first_step_at=SOON - 10)
+    slot = Slot("worker", 0, 0, cpus_only.roles[0].demand, ())
+    shielded = replace(cpus_only, phase=Phase.RUNNING, slots=(slot,))
+    assert "minimum run" not in plan_for(nodes(1), whole_node(job(1, 8)), shielded, job(3)).reasons[3]
 
 
 @pytest.mark.parametrize("fields", [{}, {"checkpoints": True, "missed_save": True}])

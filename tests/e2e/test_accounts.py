@@ -105,6 +105,14 @@ def test_the_local_nodes_run_an_admins_job_as_whoever_started_them(lab):
     assert run(lab, "admin", "id -u; stat -c %a . $MUSTER_OUTPUT_DIR/..", far=False)[1] == "0\n700\n700\n"
 
 
+def test_an_interpreter_that_links_into_a_closed_folder_is_named(lab):
+    (closed := lab.folder / "closed").mkdir(0o700)
+    (python := lab.folder / "venv" / "bin" / "python").parent.mkdir(parents=True)
+    python.symlink_to(closed / "python")
+    job, _ = run(lab, "ann", ["python"], venv=str(python.parents[1]))
+    assert f"is closed to its account there, since it links to {closed}/python" in job["reason"]
+
+
 def test_paths_are_checked_and_entered_with_the_owners_rights(lab):
     (closed := lab.folder / "bos").mkdir(0o700)
     os.chown(closed, BO, BO)

@@ -68,6 +68,17 @@ def test_ctrl_c_cancels_a_run_and_a_dropped_terminal_does_not(cluster, tmp_path,
     assert cluster.client.jobs(limit=1)[0]["state"] == state
 
 
+def test_submit_warns_of_a_script_that_was_not_uploaded(cluster, tmp_path):
+    (tmp_path / "train.py").touch()
+    spec = json.dumps(job_spec("python train.py", suspend=True))
+    forgot = cluster.cli("submit", "-", input=spec, cwd=tmp_path)
+    uploaded = cluster.cli("submit", "-", "--upload", ".", input=spec, cwd=tmp_path)
+    for result in (forgot, uploaded):
+        cluster.client.cancel(int(result.stdout))
+    assert "names train.py, but nothing was uploaded" in forgot.stderr
+    assert "warning" not in uploaded.stderr
+
+
 def test_submit_prints_the_id_that_the_other_commands_take(cluster, tmp_path):
     spec = tmp_path / "job.yaml"
     spec.write_text(
@@ -85,7 +96,7 @@ def test_submit_prints_the_id_that_the_other_commands_take(cluster, tmp_path):
     for command in (
         ["preempt"],
         ["scale", 2],
-        ["priority", 3],
+        ["priority", -3],
         ["suspend"],
         ["why"],
         ["resume"],

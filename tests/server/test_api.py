@@ -173,6 +173,11 @@ def test_a_bad_queue_is_refused_by_field(api):
     assert set(response.json()["errors"]) == {"memory_per_gpu", "max_grace"}
 
 
+def test_a_name_that_nobody_has_is_refused_in_plain_words(api):
+    refused = api.post("/api/v1/tokens/", {"name": "t", "user": "nobody"}, format="json")
+    assert refused.json()["errors"] == {"user": ["There is none named 'nobody'."]}
+
+
 def test_a_token_is_stored_hashed_and_works_until_it_is_revoked(api):
     created = api.post("/api/v1/tokens/", {"name": "laptop"}).json()
     holder = APIClient(headers={"Authorization": f"Bearer {created['token']}"})

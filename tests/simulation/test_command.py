@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from django.core.management import CommandError, call_command
 
+from muster.errors import RefusedError
 from scheduler.management.commands.simulate import Command
 
 
@@ -42,9 +43,9 @@ def test_random_faults_follow_the_seed(run):
 
 
 def test_refused_input_names_the_line_and_exits_2(run):
-    with pytest.raises(CommandError, match="line 3: job 'b' can never run") as refusal:
+    with pytest.raises(RefusedError, match="line 3: job 'b' can never run") as refusal:
         run(gpus=3)
-    assert refusal.value.returncode == 2
+    assert refusal.value.exit_code == 2
 
 
 @pytest.mark.parametrize("flag", ["--policy=lifo", "--restart-cost=-1", "--restart-cost=nan", "--nodes=0"])

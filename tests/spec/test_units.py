@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from muster import units
 
-SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "e3": 1000}
+SUFFIXES = {"e0": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "e3": 1000}
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20,
         ("1E", 10**18),
         ("1E3", 1000),
         ("+.5Ki", 512),
-        ("5.", 5),
+        ("5.k", 5000),
     ],
 )
 def test_memory_follows_kubernetes_grammar_and_rounds_up(text, size):
@@ -38,9 +38,10 @@ def test_what_kubernetes_would_not_take_is_refused(text):
         units.parse_memory(text)
 
 
-def test_memory_in_thousandths_of_a_byte_is_queried_as_a_typo():
-    with pytest.raises(ValueError, match="did you mean 100Mi"):
-        units.parse_memory("100m")
+@pytest.mark.parametrize(("text", "meant"), [("100m", "100Mi"), ("16", "16Mi or 16Gi"), ("16000", "16000Mi")])
+def test_memory_that_no_job_fits_in_is_queried_as_a_missing_unit(text, meant):
+    with pytest.raises(ValueError, match=f"did you mean {meant}"):
+        units.parse_memory(text)
 
 
 @given(st.decimals(0, 10**6, places=4), st.sampled_from(sorted(SUFFIXES)))

@@ -61,7 +61,8 @@ class Victims:
         if job.priority > victim.priority or until <= draft.now:
             return False
         draft.revisit(until)
-        self.thwarted.add(job.id)
+        if victim.held_gpu_milli or not job.least_gpu_milli:
+            self.thwarted.add(job.id)
         return True
 
     def _right(self, job: JobView, queue: str, priority: int) -> StopCause | None:

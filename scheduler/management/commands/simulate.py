@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import BaseCommand
 from rich.console import Console
 from rich.progress import Progress
 
 from muster.client import Client
+from muster.errors import RefusedError
 from muster.units import listed
 from scheduler.core import POLICIES, Settings
 from scheduler.history import read_history
@@ -94,7 +95,7 @@ class Command(BaseCommand):
         try:
             results = _run(_with_faults(self._workload(options), options), options)
         except InputError as error:
-            raise CommandError(str(error), returncode=2) from None
+            raise RefusedError(str(error)) from None
         if options["json"]:
             objects = [result.as_json() for result in results]
             self.stdout.write(json.dumps(objects[0] if len(objects) == 1 else objects, indent=2))
@@ -109,7 +110,7 @@ class Command(BaseCommand):
             try:
                 path.write_text(chart(results, title), encoding="utf-8")
             except OSError as error:
-                raise CommandError(f"cannot write {path}: {error.strerror}", returncode=2) from None
+                raise RefusedError(f"cannot write {path}: {error.strerror}") from None
 
     def _workload(self, options: dict[str, Any]) -> Workload:
         size = options["nodes"], options["gpus_per_node"]

@@ -41,9 +41,13 @@ def on_this_host(path: str, variables: Mapping[str, str], directory: Path) -> Pa
 def _activate_venv(prefix: Path) -> list[str]:
     if not (prefix / "bin").is_dir():
         raise JobFaultError(f"its virtual environment {prefix} does not exist there", 127)
-    if not (python := prefix / "bin" / "python").exists():
-        target = f", since it links to {os.path.realpath(python)}" if python.is_symlink() else ""
-        raise JobFaultError(f"its interpreter {python} does not exist there{target}", 127)
+    python = prefix / "bin" / "python"
+    try:
+        python.stat()
+    except OSError as error:
+        problem = "is closed to its account" if isinstance(error, PermissionError) else "does not exist"
+        target = "" if (real := os.path.realpath(python)) == str(python) else f", since it links to {real}"
+        raise JobFaultError(f"its interpreter {python} {problem} there{target}", 127) from None
     return ["unset PYTHONHOME", _export("VIRTUAL_ENV", prefix), _first_on_path(prefix)]
 
 
