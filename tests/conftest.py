@@ -7,8 +7,11 @@ from tests.support.needs import NO_SHARED_DATA
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# A shell ignores it in a background job, and the processes that tests send it to would inherit that.
+# A background job or nohup ignores these, and the processes that tests send them to would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+for _number in (signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)  # unlike SIG_IGN, a handler ends at exec
 
 
 def pytest_addoption(parser):
