@@ -10,7 +10,15 @@ import pytest
 from muster.transport import ApiError
 from tests.lab import podman as lab
 from tests.lab.images import GREETER, PLAIN
-from tests.support.containers import LOCKSTEP, PYTHON_MOUNTS, ContainerCluster, await_steps, finish
+from tests.support.containers import (
+    LOCKSTEP,
+    PYTHON_MOUNTS,
+    WRAPPED_LOCKSTEP,
+    ContainerCluster,
+    await_steps,
+    finish,
+    notice_passed_the_shell,
+)
 from tests.support.waiting import wait_until
 
 PYTHON = {"mounts": PYTHON_MOUNTS}
@@ -49,8 +57,7 @@ def cluster(_joined):
 
 def test_a_gang_is_preempted_and_adopted_and_repeats_no_step(cluster, tmp_path):
     shutil.copy(LOCKSTEP, tmp_path)
-    command = "python lockstep.py; code=$?; echo left with $code; exit $code"
-    job = cluster.run(command, 2, 1, PYTHON, checkpoints=True, code=cluster.upload(tmp_path))
+    job = cluster.run(WRAPPED_LOCKSTEP, 2, 1, PYTHON, checkpoints=True, code=cluster.upload(tmp_path))
     await_steps(cluster, job, attempt=1)
     cluster.client.preempt(job)
     await_steps(cluster, job, attempt=2)
@@ -63,7 +70,7 @@ def test_a_gang_is_preempted_and_adopted_and_repeats_no_step(cluster, tmp_path):
 
     finish(cluster, job)
     assert cluster.outcomes(job) == ["preempted", "succeeded"]
-    assert cluster.logs(job).count("left with 42") == 2
+    assert notice_passed_the_shell(cluster, job, attempt=1)
     assert cluster.client.preemptions(job=job)[0]["lost_steps"] == 0
 
 

@@ -4,7 +4,14 @@ import shutil
 
 import pytest
 
-from tests.support.containers import LOCKSTEP, PYTHON_MOUNTS, await_steps, finish
+from tests.support.containers import (
+    LOCKSTEP,
+    PYTHON_MOUNTS,
+    WRAPPED_LOCKSTEP,
+    await_steps,
+    finish,
+    notice_passed_the_shell,
+)
 from tests.support.kubernetes import NAMESPACE
 from tests.support.waiting import wait_until
 
@@ -14,12 +21,8 @@ def train(cluster, tmp_path):
     shutil.copy(LOCKSTEP, tmp_path)
 
     def start(gpu=2, **fields):
-        # The `echo` keeps the shell between the kubelet and the trainer.
-        command, role = (
-            "python lockstep.py; code=$?; echo left with $code; exit $code",
-            {"mounts": PYTHON_MOUNTS},
-        )
-        job = cluster.run(command, 2, gpu, role, checkpoints=True, code=cluster.upload(tmp_path), **fields)
+        role, code = {"mounts": PYTHON_MOUNTS}, cluster.upload(tmp_path)
+        job = cluster.run(WRAPPED_LOCKSTEP, 2, gpu, role, checkpoints=True, code=code, **fields)
         await_steps(cluster, job, attempt=1)
         return job
 
@@ -54,7 +57,7 @@ def test_a_gang_is_preempted_evicted_and_drained_and_repeats_no_step(cluster, tr
         ("eviction", 0),
         ("eviction", 0),
     ]
-    assert cluster.logs(job).count("left with 42") == 6
+    assert all(notice_passed_the_shell(cluster, job, attempt) for attempt in (1, 2, 3))
     assert "muster-report" not in cluster.logs(job)
     assert [file["path"] for file in cluster.client.outputs(job)["results"]] == ["finish"]
 

@@ -9,6 +9,8 @@ from tests.support.training import final_line, steps_in
 from tests.support.waiting import wait_until
 
 LOCKSTEP = Path(__file__).with_name("lockstep.py")
+# The `echo` keeps the shell between the container's first process and the trainer.
+WRAPPED_LOCKSTEP = "python lockstep.py; code=$?; echo left with $code; exit $code"
 PYTHON_RIGHTS = [f"host-path-ro:{folder}" for folder in PYTHON_FOLDERS]
 PYTHON_MOUNTS = [{"host_path": folder, "path": folder, "read_only": True} for folder in PYTHON_FOLDERS]
 
@@ -40,6 +42,11 @@ class ContainerCluster(Cluster):
 def await_steps(cluster, job, attempt):
     wait_until(lambda: len(cluster.outcomes(job)) >= attempt, f"attempt {attempt}", timeout=120)
     cluster.await_log(job, "step ", count=3, attempt=attempt, index=1)
+
+
+def notice_passed_the_shell(cluster, job, attempt):
+    """One rank is enough: the other may save on its word, and be leaving by the time its own notice comes."""
+    return "left with 42" in cluster.logs(job, attempt=attempt)
 
 
 def finish(cluster, job):
