@@ -33,7 +33,7 @@ def test_the_wheel_runs_the_demo_with_working_pages_outside_the_checkout(tmp_pat
     subprocess.run(
         [sys.executable, "-m", "build", "--outdir", tmp_path, REPOSITORY], check=True, capture_output=True
     )
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     install = [
         "install",
         "--quiet",
@@ -42,7 +42,7 @@ def test_the_wheel_runs_the_demo_with_working_pages_outside_the_checkout(tmp_pat
         REPOSITORY / "requirements.txt",
         *tmp_path.glob("*.whl"),
     ]
-    subprocess.run([tmp_path / "env/bin/pip", *install], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "--python", tmp_path / "env", *install], check=True)
 
     with Cluster(tmp_path, PYTHONPATH="", PATH="/usr/bin:/bin") as cluster:
         cluster.up("--demo", "--nodes", 2, "--gpus", 0, muster=[tmp_path / "env/bin/muster"])
