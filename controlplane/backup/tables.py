@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from itertools import islice
+from pathlib import Path
 from typing import IO, Any
 
 from django.apps.registry import Apps
@@ -22,14 +23,17 @@ from muster.errors import RefusedError
 
 APPS = ("accounts", "jobs", "scheduler")
 BATCH = 2000
+NO_DATABASE = "There is no database to back up; check MUSTER_HOME and DATABASE_URL."
 
 
 def dump(file: IO[bytes]) -> None:
     """It sees one moment, and holds up no writer. The database's schema may be behind the code's."""
+    if connection.vendor == "sqlite" and not Path(connection.settings_dict["NAME"]).exists():
+        raise RefusedError(NO_DATABASE)  # connecting would make an empty one
     with _snapshot():
         loader = MigrationExecutor(connection).loader
         if not (applied := sorted(loader.applied_migrations)):
-            raise RefusedError("There is no database to back up; check MUSTER_HOME and DATABASE_URL.")
+            raise RefusedError(NO_DATABASE)
         _require_known(applied, loader.graph.nodes, "The database")
         _write(file, applied)
         for model in _tables(loader.project_state(applied).apps):

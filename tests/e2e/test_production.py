@@ -81,6 +81,15 @@ def test_a_backup_of_a_running_sqlite_is_restored_into_postgresql_and_runs_on(ow
         assert new.cli("backup", tmp_path / "again.tar.gz").returncode == 0
 
 
+def test_a_backup_that_finds_no_database_makes_none(own_cluster, tmp_path):
+    (home := tmp_path / "unused").mkdir()
+    refused = own_cluster.cli(
+        "backup", home / "backup.tar.gz", env=own_cluster.env | {"MUSTER_HOME": str(home)}
+    )
+    assert (refused.returncode, "no database to back up" in refused.stderr) == (2, True)
+    assert list(home.iterdir()) == []
+
+
 def test_the_deployment_checks_are_clean(own_cluster):
     checked = own_cluster.cli(
         "manage",
