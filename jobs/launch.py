@@ -21,9 +21,8 @@ def launch(gang: Gang, member: Member) -> Launch:
     assigned = assigned_variables(gang, member)
     threads = {"OMP_NUM_THREADS": member.threads} if member.threads else {}
     trackers = _tracker_variables(gang, member)
-    env, command = _expand_role(
-        gang.spec, member.role, assigned, {**threads, **trackers, **framework.defaults(gang, member)}
-    )
+    defaults = {**threads, **trackers, **_resuming_variables(gang.spec), **framework.defaults(gang, member)}
+    env, command = _expand_role(gang.spec, member.role, assigned, defaults)
     # Trackers refuse an empty id, so that is free to mean "leave it unset".
     env = {name: value for name, value in env.items() if value or name not in trackers}
     return Launch(
@@ -93,6 +92,14 @@ def preparation(spec: JobSpec, role: str, folder: str, known: Mapping[str, str] 
         required_paths=spec.required_paths or [],
         environment=environment if spec.conda or spec.venv or spec.setup else None,
     )
+
+
+def _resuming_variables(spec: JobSpec) -> dict[str, str]:
+    if not spec.checkpoints:
+        return {}
+    # With a fixed hash seed, `list(set(labels))` numbers the labels alike in every attempt.
+    variables = {"MUSTER_HOOKS": "on", "PYTHONHASHSEED": "0"}
+    return variables if spec.fixed_batch else variables | {"MUSTER_FIXED_BATCH": "off"}
 
 
 def _tracker_variables(gang: Gang, member: Member) -> dict[str, str]:

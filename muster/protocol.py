@@ -7,7 +7,7 @@ Instants are on the agent's monotonic clock; `Report.now` relates them to the se
 
 import secrets
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
@@ -27,6 +27,7 @@ Text = Annotated[str, StringConstraints(max_length=4096, pattern=r"^[^\x00]*$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Seconds = Annotated[float, Field(ge=0, lt=1e10)]
 Port = Annotated[int, Field(ge=1, le=65535)]
+Metric = float | Literal["nan", "inf", "-inf"]  # JSON has no numbers for these
 
 
 class Message(BaseModel):
@@ -135,6 +136,7 @@ class Exit(Message):
     at: float
     signalled: bool = False  # it had been told to stop
     killed: bool = False  # it outlasted its grace
+    cut_short: bool = False  # the notice ended part of its command, or kept the rest from running
     evicted: bool = False  # its supervisor was told to stop, as when the host shuts down
     out_of_memory: bool = False
 
@@ -163,10 +165,28 @@ class Progress(Message):
     notice: Text | None = None
     error: Text | None = None
     error_is_own: bool = False
+    run: Count = 1  # which of the job's training runs this is; steps start again in each
+    total_steps: Count | None = None
+    save_error: Text | None = None  # why its latest save failed, until one succeeds
+    metrics: Annotated[dict[Label, Metric], Field(max_length=64)] = {}  # the latest value of each
+    # These count the processes that train in step, of which a replica may have several.
+    world_size: Count | None = None
+    world_sizes: Annotated[list[Count], Field(max_length=1024)] | None = None  # None: any will do
+    size_reason: Text | None = None  # why other sizes would change its result
+    # Why it has exited to be started again, when no notice asked it to.
+    restart_reason: Text | None = None
 
     @property
     def finished(self) -> bool:
         return self.phase == "finished"
+
+
+class Evidence(Message):
+    """Signs that a replica saves its work, for one that does not use muster_runtime."""
+
+    catches_notice: bool = False  # its trainer has a handler for the signal
+    wrote_checkpoint: bool = False  # in this attempt, under MUSTER_CHECKPOINT_DIR
+    saved_on_notice: bool | None = None  # once it has exited after a notice: whether it wrote a file first
 
 
 class Observation(Message):
@@ -177,6 +197,7 @@ class Observation(Message):
     exit: Exit | None = None  # while still RUNNING, it means that part of its tree will not die
     refusal: Refusal | None = None
     progress: Progress | None = None
+    evidence: Evidence | None = None
     eviction: Text | None = None  # how its platform has begun to stop it, as in "was evicted"
     # Set once there has been no step, or no output, for longer than the order allows.
     stalled_since: float | None = None
@@ -253,6 +274,7 @@ class Launch(Message):
 class Stop(Message):
     signal: str
     grace: float
+    longest_grace: float = 0  # how far the grace extends while it is saving
     dump_stacks: bool = False
     delay: float = 0  # seconds in which it may end by itself, before the signal
 

@@ -138,6 +138,7 @@ class Progress:
         return {
             "version": REPORT_VERSION,
             "rank": self.rank,
+            "pid": os.getpid(),
             "phase": "finished"
             if self.finished
             else self._interruption or ("training" if laps else "starting"),

@@ -102,6 +102,7 @@ def test_elastic_pytorch():
         "PET_RDZV_BACKEND": "c10d",
         "PET_RDZV_CONF": "is_host=0",  # or, on its host, it would race worker-0 for the port
         "PET_LOCAL_ADDR": "worker-1",
+        "PYTHONHASHSEED": "0",  # an elastic job checkpoints
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
     assert variables(job, "worker-0")["PET_RDZV_CONF"] == "is_host=1"

@@ -34,6 +34,7 @@ input()
         ),
         **dict.fromkeys(["rank", "step", "resumed_step", "training_seconds", "saved_training_seconds"], 0),
         "version": 1,
+        "pid": process.pid,
         "phase": "starting",
         "saving_seconds": 0,
         "active_at": starting["active_at"],
