@@ -14,6 +14,7 @@ BOUNDS = {
     Setback.START: (10, "failed to start"),
     Setback.HANG: (3, "hung"),
     Setback.RESTART: (10, "asked for a restart"),
+    Setback.FALLBACK: (10, "could not resume"),
     Setback.NODE: (10, "lost a node"),
 }
 # A job that has never run has no work to protect, and its owner is waiting to hear.
@@ -45,7 +46,7 @@ def next_step(job: Job, attempt: Attempt, now: datetime) -> Step:
         return Step(JobState.SUSPENDED, job.reason, {})
     # The first interruption is bad luck; a failure, or a run of them, is a reason to slow down.
     doublings = len(streak) - (1 if attempt.setback in (Setback.FAILURE, Setback.START) else 2)
-    if doublings < 0:
+    if doublings < 0 or attempt.setback == Setback.FALLBACK:
         return Step(JobState.QUEUED, f"Back in line. {attempt.reason}", {"queued_at": now})
     delay = min(2 ** min(doublings, 16), MAX_BACKOFF_SECONDS)
     allowed = "" if job.spec.retries == "unlimited" else f" of {job.spec.retries}"

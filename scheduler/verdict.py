@@ -46,7 +46,7 @@ def conclude(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> Verdict
         return completed
     if setback and (lost := _loss(replicas)):
         return lost  # the survivors of a dead node fail long before anyone knows that it died
-    if setback in (Setback.FAILURE, Setback.RESTART):
+    if setback in (Setback.FAILURE, Setback.RESTART, Setback.FALLBACK):
         return _exit(job, replicas) or as_stopped  # an earlier exit may have been reported later
     return as_stopped
 
@@ -72,15 +72,22 @@ def _was_evicted(replica: Replica) -> bool:
     return bool(exit and (exit.evicted or exit.signalled) and not replica.signalled)
 
 
+def _was_cut_short(replica: Replica) -> bool:
+    return bool((seen := replica.observation) and seen.exit and seen.exit.cut_short)
+
+
 def _was_noticed(replica: Replica) -> bool:
     # When one of its processes fails, a launcher signals the others, and they take that for a notice.
-    return _was_evicted(replica) or bool(replica.noticed_at and not _progress(replica).error_is_own)
+    noticed = bool(replica.noticed_at) or _was_cut_short(replica)
+    return _was_evicted(replica) or (noticed and not _progress(replica).error_is_own)
 
 
 def _completed(replica: Replica) -> bool:
-    """Exit 0 after a notice may mean "saved", so it counts only if the runtime saw training finish."""
-    interrupted = replica.signalled or _was_noticed(replica)
-    return replica.exit_code == 0 and (not interrupted or _progress(replica).finished)
+    """Whether its whole command ran to its end. Wrappers exit 0 for commands that did not."""
+    if replica.exit_code != 0 or _was_cut_short(replica) or _progress(replica).restart_reason:
+        return False
+    # Exit 0 after a notice may mean "saved", so it counts only if the runtime saw training finish.
+    return not (replica.signalled or _was_noticed(replica)) or _progress(replica).finished
 
 
 def _completion(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
@@ -120,6 +127,8 @@ def _exit(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
     ]
     if not unasked:
         return None
+    if fallback := _fallback(replicas):
+        return fallback
     first = min(unasked, key=_order_of_blame)
     restart_code = job.spec.termination.restart_code
     if _was_noticed(first) and not first.signalled:
@@ -131,6 +140,15 @@ def _exit(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
     else:
         return Verdict(Outcome.FAILED, describe_exit(first), Setback.FAILURE, first)
     return Verdict(Outcome.PREEMPTED, reason, Setback.RESTART)
+
+
+def _fallback(replicas: Sequence[Replica]) -> Verdict | None:
+    """The reason alone counts: launchers change the restart code, and peers fail as the replica leaves."""
+    for replica in replicas:
+        if why := _progress(replica).restart_reason:
+            reason = f"{replica.whereabouts} asked to be started again: {why.rstrip('.')}."
+            return Verdict(Outcome.PREEMPTED, reason, Setback.FALLBACK)
+    return None
 
 
 def _order_of_blame(replica: Replica) -> tuple[Any, ...]:

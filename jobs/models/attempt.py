@@ -11,12 +11,13 @@ from muster.protocol import Observation, Progress, Refusal
 
 
 class Setback(models.TextChoices):
-    """How an attempt ended without anyone asking. Each kind backs off, under a bound of its own."""
+    """How an attempt ended without anyone asking. Each kind has a bound of its own."""
 
     FAILURE = "failure"
     START = "start"
     HANG = "hang"
     RESTART = "restart"
+    FALLBACK = "fallback"  # it could not resume as it was started, and has another way to try
     NODE = "node"
 
 

@@ -28,6 +28,7 @@ Clock = Callable[[float], datetime]
 
 LAST_LINES = 30
 LAST_BYTES = 8192
+_QUOTING = ("error", "notice", "save_error", "size_reason", "restart_reason")
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|\bMemoryError|ResourceExhaustedError|bad_alloc")
 
 
@@ -88,8 +89,9 @@ def _masked(seen: Observation, mask: Mask) -> Observation:
     if refusal:
         refusal = refusal.model_copy(update={"message": mask.text(refusal.message)})
     if progress:
-        texts = {"error": progress.error, "notice": progress.notice}
-        progress = progress.model_copy(update={name: mask.text(text) for name, text in texts.items() if text})
+        texts = {name: mask.text(text) for name in _QUOTING if (text := getattr(progress, name))}
+        metrics = {mask.text(name): value for name, value in progress.metrics.items()}
+        progress = progress.model_copy(update={**texts, "metrics": metrics})
     return seen.model_copy(update={"refusal": refusal, "progress": progress})
 
 

@@ -142,6 +142,58 @@ def test_a_job_whose_runtime_saw_it_finish_succeeds_despite_the_stop(world):
     assert world.finish_stop(job, 0).state == "succeeded"
 
 
+@pytest.mark.parametrize("asked", [True, False])
+def test_a_command_that_was_cut_short_never_succeeds_though_its_training_had_finished(world, asked):
+    job = world.start(replicas=2, gpu=2)
+    dependant = world.submit(after=job.pk)
+    whole, exporting = world.replicas(job)
+    world.exit(whole, 0)
+    world.progress(exporting, phase="finished", step=10, saved_step=10)
+    if asked:
+        jobs.preempt(job.pk, actor=world.actor)
+    world.exit(exporting, 0, signalled=asked, cut_short=True)
+    job = world.reload(job)
+    assert (job.state, job.failures, world.outcomes(job)) == ("queued", 0, ["preempted"])
+    world.settle()
+    assert world.reload(dependant).attempt_count == 0
+
+
+def test_cutting_short_a_server_whose_trainers_have_finished_is_no_setback(world):
+    job = world.start(tensorflow(chief=1, ps=1))
+    world.exit(world.replicas(job)[0])
+    assert world.finish_stop(job, cut_short=True).state == "succeeded"
+
+
+DAMAGED = "the checkpoint of step 40 is damaged"
+
+
+@pytest.mark.parametrize("code", [42, 0, 1, 2])
+@pytest.mark.parametrize("peer_goes_first", [True, False])
+def test_a_replica_with_a_reason_to_start_again_does_so_at_no_cost(world, code, peer_goes_first):
+    job = world.start(replicas=2, gpu=2)
+    asker, peer = world.replicas(job)
+    world.progress(peer, error="connection reset", error_is_own=True)
+    if peer_goes_first:
+        world.exit(peer, 1)
+    world.progress(asker, phase="starting", restart_reason=DAMAGED)
+    world.exit(asker, code, signalled=peer_goes_first)
+    job = world.finish_stop(job, 1)
+    assert (job.state, job.failures, job.not_before) == ("queued", 0, None)
+    assert job.events.get(kind="attempt.ended").message.endswith(f"started again: {DAMAGED}.")
+    assert not job.blames.exists()
+
+
+def test_starting_again_never_backs_off_and_is_bounded(world):
+    job = world.start(retries="unlimited")
+    for _ in range(10):
+        world.progress(world.replicas(job)[0], phase="starting", restart_reason=DAMAGED)
+        assert world.crash(job, 42).not_before is None
+        world.settle()
+    job = world.reload(job)
+    assert (job.state, job.attempt_count) == ("failed", 10)
+    assert job.reason.startswith("It could not resume 10 times") and DAMAGED in job.reason
+
+
 def test_a_job_that_ended_before_the_signal_reached_it_succeeds(world):
     job = world.start()
     jobs.preempt(job.pk, actor=world.actor)

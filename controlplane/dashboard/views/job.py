@@ -187,7 +187,7 @@ def _pace(job: Job, attempts: list[Attempt]) -> dict[str, Any]:
 
 def _first_failure(job: Job) -> Attempt | None:
     """Later failures are often its echoes."""
-    setbacks = job.attempts.exclude(setback__in=["", Setback.RESTART])
+    setbacks = job.attempts.exclude(setback__in=["", Setback.RESTART, Setback.FALLBACK])
     return setbacks.select_related("first_failure").defer("cluster_spec").first()
 
 
