@@ -1,25 +1,43 @@
 """What runs inside a training process. Python 3.8 or later, standard library only."""
 
-from muster_runtime.batches import BatchSplit, split_batch
-from muster_runtime.checkpoints import Checkpoint, latest_checkpoint
-from muster_runtime.errors import AgreementError, CheckpointError, MusterError, PeerError, SupersededError
-from muster_runtime.handler import WorkerPreemptionHandler
-from muster_runtime.platforms import Notice
-from muster_runtime.termination import TerminationConfig
-from muster_runtime.tracking import remember
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from muster_runtime.batches import BatchSplit as BatchSplit
+    from muster_runtime.batches import split_batch as split_batch
+    from muster_runtime.checkpoints import Checkpoint as Checkpoint
+    from muster_runtime.checkpoints import latest_checkpoint as latest_checkpoint
+    from muster_runtime.errors import AgreementError as AgreementError
+    from muster_runtime.errors import CheckpointError as CheckpointError
+    from muster_runtime.errors import MusterError as MusterError
+    from muster_runtime.errors import PeerError as PeerError
+    from muster_runtime.errors import SupersededError as SupersededError
+    from muster_runtime.handler import WorkerPreemptionHandler as WorkerPreemptionHandler
+    from muster_runtime.platforms import Notice as Notice
+    from muster_runtime.termination import TerminationConfig as TerminationConfig
+    from muster_runtime.tracking import remember as remember
 
-__all__ = [
-    "AgreementError",
-    "BatchSplit",
-    "Checkpoint",
-    "CheckpointError",
-    "MusterError",
-    "Notice",
-    "PeerError",
-    "SupersededError",
-    "TerminationConfig",
-    "WorkerPreemptionHandler",
-    "latest_checkpoint",
-    "remember",
-    "split_batch",
-]
+_MODULES = {
+    "AgreementError": "errors",
+    "BatchSplit": "batches",
+    "Checkpoint": "checkpoints",
+    "CheckpointError": "errors",
+    "MusterError": "errors",
+    "Notice": "platforms",
+    "PeerError": "errors",
+    "SupersededError": "errors",
+    "TerminationConfig": "termination",
+    "WorkerPreemptionHandler": "handler",
+    "latest_checkpoint": "checkpoints",
+    "remember": "tracking",
+    "split_batch": "batches",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, because every Python process of a job imports the hooks as it starts."""
+    from importlib import import_module
+
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

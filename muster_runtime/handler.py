@@ -45,6 +45,12 @@ class WorkerPreemptionHandler:
     startup_timeout: seconds to wait for the other ranks.
     """
 
+    _latest: WorkerPreemptionHandler | None = None
+
+    @classmethod
+    def is_training(cls) -> bool:
+        return bool(cls._latest and not cls._latest._closed and not cls._latest._progress.finished)
+
     def __init__(
         self,
         cluster_resolver: Any = None,
@@ -95,6 +101,7 @@ class WorkerPreemptionHandler:
         self._reporter = Reporter(self._progress, Path(report_dir)) if report_dir else None
         self._watcher: WatcherThread | None = None
         atexit.register(self._at_exit)
+        WorkerPreemptionHandler._latest = self
         try:
             self._start(config)
         except BaseException:

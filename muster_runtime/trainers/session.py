@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import sys
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Callable, ClassVar
+from typing import Any, Callable, ClassVar, Mapping, NoReturn, Sequence
 
 from muster_runtime.environment import number_from_environment, under_torchrun
 from muster_runtime.errors import AgreementError
@@ -18,6 +19,10 @@ from muster_runtime.termination import TerminationConfig
 logger = logging.getLogger(__name__)
 
 HANDLER_OPTIONS = ("checkpoint_dir", "checkpoint_every", "keep", "termination_config", "startup_timeout")
+
+
+def stand_aside(reason: str) -> None:
+    logger.warning("Muster will not save or resume this run: %s", reason)
 
 
 class Options:
@@ -30,6 +35,10 @@ class Options:
         self.save_before_evaluation = save_before_evaluation
         self.checkpoint_dir = handler_options.pop("checkpoint_dir", None)
         self.for_handler = handler_options
+
+    @classmethod
+    def for_hook(cls) -> Options:
+        return cls()
 
     def start(
         self, save: Callable[[Path], object], rank: int | None = None, world_size: int | None = None
@@ -55,10 +64,14 @@ class Session:
         if Session._latest:
             Session._latest._make_way()
         self.resume_from: Path | None = None
+        self.notes: dict[str, Any] = {}
+        self.inherited = False
+        self.fixed_batch = os.environ.get("MUSTER_FIXED_BATCH") != "off"
+        self._save = save
         self._options = options
         self._pause = ExitStack()
         self.handler = WorkerPreemptionHandler(
-            save=save,
+            save=self._save_with_notes,
             restore=self._note_checkpoint,
             checkpoint_dir=self._own_directory(),
             rank=rank,
@@ -66,6 +79,36 @@ class Session:
             **options.for_handler,
         )
         Session._latest = self
+
+    def declare(
+        self,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        data: Mapping[str, str | None] | None = None,
+        total_steps: int | None = None,
+        sizes: Sequence[int] | None = None,
+        size_reason: str | None = None,
+    ) -> None:
+        if self.resume_from and self.fixed_batch and sizes and self.handler.world_size not in sizes:
+            self.go_back(size_reason or "")
+
+    def go_back(self, reason: str) -> NoReturn:
+        logger.warning("Going back to the old size: %s", reason)
+        self.handler._exit_for_restart()
+
+    def restored(self) -> None:
+        pass
+
+    def failed(self, error: BaseException) -> None:
+        self.handler.close()
+
+    def record_metrics(self, metrics: Mapping[str, Any]) -> None:
+        pass
+
+    def _save_with_notes(self, directory: Path) -> None:
+        self._save(directory)
+        if self.handler.rank == 0:
+            (directory / ".notes").write_text(json.dumps(self.notes))
 
     def save_before_evaluation(self) -> None:
         if self._options.save_before_evaluation:
@@ -79,6 +122,8 @@ class Session:
 
     def _note_checkpoint(self, directory: Path) -> None:
         self.resume_from = directory
+        self.inherited = not (directory / ".notes").exists()
+        self.notes = {} if self.inherited else json.loads((directory / ".notes").read_text())
 
     def _own_directory(self) -> Path:
         """A script that trains twice, as in fine-tuning, must not resume one run from the other."""

@@ -108,7 +108,7 @@ if __name__ == "__main__":
     import gc
     import pkgutil  # noqa: F401 (run_path imports it)
 
-    import muster_runtime  # noqa: F401
+    import muster_runtime.handler  # noqa: F401
 
     imports = sys.argv[1]
     exec(imports)

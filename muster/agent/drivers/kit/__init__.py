@@ -25,6 +25,9 @@ def kit_files() -> dict[str, bytes]:
     with zipfile.ZipFile(runtime, "w") as archive:
         for path in sorted(package.rglob("*.py")):
             archive.writestr(zipfile.ZipInfo(str(path.relative_to(package.parent))), path.read_bytes())
+        archive.writestr(
+            zipfile.ZipInfo("sitecustomize.py"), (package / "hooks/sitecustomize.py").read_bytes()
+        )
     return {
         "keeper.sh": Path(__file__).with_name("keeper.sh").read_bytes(),
         "runtime.zip": runtime.getvalue(),

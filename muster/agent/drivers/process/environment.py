@@ -42,7 +42,7 @@ def with_runtime(environment: Mapping[str, str], runtime: Path) -> dict[str, str
 
 
 def install_runtime(state: Path) -> Path:
-    """A folder that holds only muster_runtime. Each version has its own: replicas outlive upgrades."""
+    """A folder that holds muster_runtime and its hook. Each version has its own: replicas outlive upgrades."""
     source = Path(muster_runtime.__file__).parent
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(source.rglob("*.py"))))
     target = state / "runtime" / digest.hexdigest()[:16]
@@ -50,6 +50,7 @@ def install_runtime(state: Path) -> Path:
         target.parent.mkdir(exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=target.parent))
         shutil.copytree(source, draft / source.name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(source / "hooks" / "sitecustomize.py", draft)
         open_to_all(draft)
         draft.rename(target)
     target.parent.chmod(0o755)

@@ -1,93 +1,12 @@
 """The callbacks, on the real trainers. Ranks are forked from a process that has imported the framework."""
 
-import json
 import signal
 
 import pytest
 
-from tests.runtime.forking import ForkServer
-from tests.runtime.harness import SCRIPTS, child_environment, exit_codes
-from tests.support.needs import framework_python
+from tests.runtime.trainers.training import ENVIRONMENTS, undisturbed
 
-QUIET = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
-IMPORTS = {
-    "torch": "import lightning, torch._dynamo; from transformers import Trainer",
-    "tensorflow": "import keras, tensorflow",
-}
-ENVIRONMENTS = {"huggingface": "torch", "lightning": "torch", "keras": "tensorflow"}
-# Keras 3 cannot fit across TensorFlow workers.
-SIZES = {"huggingface": 2, "lightning": 2, "keras": 1}
 every_trainer = pytest.mark.parametrize("trainer", ENVIRONMENTS)
-
-
-@pytest.fixture(scope="session")
-def fork_server():
-    servers = {}
-
-    def server(name):
-        if name not in servers:
-            servers[name] = ForkServer(child_environment(QUIET), [framework_python(name)], IMPORTS[name])
-        return servers[name]
-
-    yield server
-    for each in servers.values():
-        each.close()
-
-
-class Training:
-    """The attempts of one script, and what its rank 0 has said in all of them."""
-
-    def __init__(self, job, trainer, size, options):
-        self.job, self.trainer, self.size, self.options = job, trainer, size, options
-        self.gangs = []
-
-    def attempt(self, code=0, size=None, in_muster=True, env=None, **options):
-        """Runs to its end, which must be `code` on every rank. Returns rank 0."""
-        size = size or self.size
-        options = {"folder": str(self.job.home / f"output-{id(self)}"), **self.options, **options}
-        command = ["python", "-S", SCRIPTS / f"{self.trainer}_trainer.py", json.dumps(options)]
-        shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.job.hold_port()}
-        gang = []
-        for rank, muster in enumerate(self.job.new_attempt(size)):
-            place = shared | {"RANK": rank, "NODE_RANK": rank, "LOCAL_RANK": 0} | (env or {})
-            variables = (muster if in_muster else {}) | {name: str(value) for name, value in place.items()}
-            gang.append(self.job.spawn(command, variables))
-        assert exit_codes(gang) == [code] * size, "\n".join(process.errors[-3000:] for process in gang)
-        self.gangs.append(gang)
-        return gang[0]
-
-    def preempt(self, moment, **options):
-        """Returns the step that the next attempt starts from."""
-        self.attempt(42, notice_at=moment, **options)
-        return max(self.job.committed_steps(), default=0)
-
-    def events(self, kind):
-        return [event for gang in self.gangs for event in gang[0].events(kind)]
-
-    @property
-    def story(self):
-        return {kind: self.events(kind) for kind in ("step", "evaluated", "done")}
-
-
-@pytest.fixture
-def training(job, fork_server):
-    def make(trainer, size=None, **options):
-        job.popen = fork_server(ENVIRONMENTS[trainer]).popen
-        return Training(job, trainer, size or SIZES[trainer], options)
-
-    return make
-
-
-def undisturbed(run):
-    """The story of the same script with no callback."""
-    plain = Training(run.job, run.trainer, run.size, run.options)
-    plain.attempt(callback=None)
-    return plain.story
 
 
 @every_trainer

@@ -1,0 +1,24 @@
+"""Agents put this file first on a replica's path, so that every Python runs it as it starts."""
+
+import os
+import sys
+
+
+def _run_the_hidden_one() -> None:
+    """Python imports only the first sitecustomize on its path, and the environment may have its own."""
+    import importlib.machinery
+
+    here = os.path.dirname(__file__)  # noqa: PTH120 (pathlib is slow to import)
+    spec = importlib.machinery.PathFinder.find_spec(__name__, [entry for entry in sys.path if entry != here])
+    if spec and spec.loader:
+        import importlib.util
+
+        sys.modules[__name__] = hidden = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(hidden)
+
+
+if os.environ.get("MUSTER_HOOKS") == "on" and sys.hexversion >= 0x03080000:
+    from muster_runtime.hooks import install
+
+    install()
+_run_the_hidden_one()

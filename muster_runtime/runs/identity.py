@@ -1,0 +1,119 @@
+"""What tells one run from another, and is the same for it in every attempt.
+
+Arguments and variables may hold secrets, so only their digests are kept.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import inspect
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any, Iterator, NamedTuple, Sequence
+
+from muster_runtime import hooks
+
+# Variables that shells and launchers set, which say where a run is and not which it is.
+_PLACE_VARIABLES = re.compile(
+    r"_|SHLVL|(OLD)?PWD|\w*PATH|\w*(RANK|WORLD_SIZE|_NUM_THREADS|_VISIBLE_DEVICES)|ROLE_NAME|MAKE\w*|MFLAGS"
+    r"|(MUSTER|MASTER|TORCH|TORCHELASTIC|NCCL|GLOO|ACCELERATE|OMPI|PMIX?|HYDRA|_?CONDA|UV|VIRTUAL|LC)_\w*"
+)
+_RANK_ARGUMENT = re.compile(r"--local[-_]rank=\d+")
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+
+
+class Identity(NamedTuple):
+    script: str
+    arguments: str  # with the variables that the job's command has set for it
+    call_site: str = ""  # with the values of the loops around it
+
+
+def identify_process() -> Identity:
+    command = hooks.command or sys.argv
+    arguments = [argument for argument in command[1:] if not _RANK_ARGUMENT.fullmatch(argument)]
+    return Identity(Path(command[0]).name, _digest([*arguments, *_own_variables()]))
+
+
+def identify_run() -> Identity:
+    """Call it from the thread that trains."""
+    places = [f"{_place(frame)} {_loop_values(frame)}" for frame in _users_frames()]
+    return identify_process()._replace(call_site=_digest(places))
+
+
+def is_users_file(name: str) -> bool:
+    path = Path(name)
+    libraries = {Path(sysconfig.get_path("stdlib")), Path(__file__).parent.parent}
+    installed = libraries.intersection(path.parents) or set(_LIBRARY_FOLDERS).intersection(path.parts)
+    return not installed and not name.startswith("<frozen")
+
+
+def _digest(texts: Sequence[str]) -> str:
+    text = "\0".join(texts)
+    # These folders may lie elsewhere on the next host, and do in a job that resumes from this one.
+    for name in ("MUSTER_CHECKPOINT_DIR", "MUSTER_OUTPUT_DIR", "PWD"):
+        if len(folder := os.environ.get(name, "")) > 1:
+            text = text.replace(folder, f"${name}")
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
+
+
+def _own_variables() -> list[str]:
+    """Those that this process began with and its replica did not, as in `SEED=2 python train.py`."""
+    lineage = list(_environments())
+    own = lineage[0] - lineage[-1] if lineage else set()
+    return sorted(entry for entry in own if not _PLACE_VARIABLES.fullmatch(entry.partition("=")[0]))
+
+
+def _environments() -> Iterator[set[str]]:
+    """What this process began with, and then each of its ancestors within the attempt."""
+    mark, pid = f"MUSTER_ATTEMPT_TOKEN={os.environ.get('MUSTER_ATTEMPT_TOKEN')}", os.getpid()
+    with suppress(OSError):
+        while mark in (entries := set(os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0"))):
+            yield entries
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+
+
+def _users_frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        if is_users_file(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def _place(frame: FrameType) -> str:
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def _loop_values(frame: FrameType) -> list[Any]:
+    """Counting calls is not enough: a script that skips the seeds it has finished would be miscounted."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except (SyntaxError, ValueError):
+        return []
+    around: list[Any] = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, (ast.For, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp))
+        and node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+    ]
+    targets = [loop.target for node in around for loop in getattr(node, "generators", [node])]
+    names = [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
+    return [_plain(frame.f_locals.get(name)) for name in names]
+
+
+def _plain(value: Any, depth: int = 3) -> Any:
+    """As much of a value as prints the same in every process."""
+    if isinstance(value, (str, int, float, os.PathLike)) or getattr(value, "shape", None) == ():
+        return str(value)
+    if isinstance(value, (list, tuple)) and depth:
+        return [_plain(item, depth - 1) for item in value[:32]]
+    if isinstance(value, dict) and depth:
+        return _plain(list(value.items()), depth)
+    return value.__name__ if inspect.isclass(value) or inspect.isfunction(value) else type(value).__name__
