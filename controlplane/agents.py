@@ -23,7 +23,7 @@ from scheduler.doorbell import doorbell
 from scheduler.errands import receive_answer
 from scheduler.listening import note_beat
 from scheduler.models import Agent
-from scheduler.orders import desired_unless, may_download
+from scheduler.orders import desired_unless, may_download, resumable
 from scheduler.reports import known_stores, receive_logs, receive_report
 from scheduler.resources import receive_resources
 
@@ -38,6 +38,7 @@ async def serve_agent(scope: Scope, receive: Receive, send: Send) -> None:
         routes = {
             ("POST", "beat"): call.beat,
             ("GET", "stores"): call.stores,
+            ("GET", "resumable"): call.resumable,
             ("POST", "report"): call.report,
             ("POST", "logs"): call.logs,
             ("POST", "answer"): call.answer,
@@ -88,6 +89,10 @@ class _Call:
 
     async def stores(self) -> None:
         await self._reply(await in_database(known_stores, self._query.get("pool", "")))
+
+    async def resumable(self) -> None:
+        agent = await self._known()
+        await self._reply(await in_database(resumable, agent) if agent else protocol.Resumable(folders=[]))
 
     async def report(self) -> None:
         report = protocol.Report.model_validate_json(await bare.read_body(self._receive))

@@ -83,10 +83,12 @@ def preparation(spec: JobSpec, role: str, folder: str, known: Mapping[str, str] 
     environment = Environment(conda=spec.conda, venv=spec.venv, setup=spec.setup, variables=settled)
     path = env.get("PATH")
     checkable = command and "$(" not in command[0] and "$(" not in (path or "")
+    workdir = None if spec.code else spec.roles[role].workdir or spec.workdir
     return Preparation(
         folder=folder,
         code=spec.code,
-        workdir=None if spec.code else spec.roles[role].workdir or spec.workdir,
+        on_store=bool(spec.checkpoints or spec.resume_from) and not workdir,
+        workdir=workdir,
         program=command[0] if checkable else None,
         path=path,
         required_paths=spec.required_paths or [],

@@ -89,6 +89,12 @@ class Stores(Message):
     stores: list[Store]
 
 
+class Resumable(Message):
+    """The folders of the unfinished jobs that have run on an agent's nodes, and may go on elsewhere."""
+
+    folders: list[Name]
+
+
 class Inventory(Message):
     pool: Name
     store: Store
@@ -254,13 +260,16 @@ class Environment(Message):
 class Preparation(Message):
     folder: Name  # the job's, in the store and among the agent's working directories
     code: Name | None = None
+    on_store: bool = False  # its working directory, so that every attempt finds the same one
+    attempt: int = 0
+    array: int | None = None  # whose members have the same code
     workdir: str | None = None
     # Checked before the barrier, unless they depend on the cluster spec.
     program: str | None = None
     path: str | None = None
     required_paths: list[str] = []
     environment: Environment | None = None
-    resume_from: Name | None = None  # the folder of a job whose checkpoints this replica must copy
+    resume_from: Name | None = None  # the folder of a job whose checkpoints and files this replica must copy
 
 
 class Launch(Message):
@@ -362,6 +371,7 @@ class Place(StrEnum):
 class Listing(Message):
     folder: Name
     place: Place
+    resumes: bool = False  # so its working directory may be on the store
 
 
 class Excerpt(Listing):
@@ -397,6 +407,7 @@ class Answer(Message):
     key: Key
     error: Text = ""
     files: list[FileInfo] = []
+    on_store: bool = False  # it listed a working directory that every host shares
     data: bytes = b""
     host: HostCheck | None = None
     unreachable: dict[Label, Text] = {}

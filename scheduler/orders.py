@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from itertools import groupby
 from operator import itemgetter
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from jobs.gang import Gang
 from jobs.launch import identity, launch, preparation
 from jobs.models import Attempt, Job, Replica
 from jobs.prepared import prepared
-from jobs.states import LIVE_REPLICA_STATES, UNRELEASED_STATES, Outcome, ReplicaState
+from jobs.states import LIVE_JOB_STATES, LIVE_REPLICA_STATES, UNRELEASED_STATES, Outcome, ReplicaState
 from jobs.vault import unseal
-from muster.protocol import Desired, Launch, Order, Owner, Preparation, Stop, Watch
+from muster.protocol import Desired, Launch, Order, Owner, Preparation, Resumable, Stop, Watch
 from scheduler.containers import containers_for
 from scheduler.errands import pending
 from scheduler.models import Agent, Node, Placement
@@ -45,6 +45,12 @@ def desired_unless(agent: Agent, known_digest: str) -> Desired | None:
 
 def may_download(agent: Agent, digest: str) -> bool:
     return Job.objects.filter(pk__in=_live_replicas(agent.pk).values("attempt__job"), code=digest).exists()
+
+
+def resumable(agent: Agent) -> Resumable:
+    ran_here = Placement.objects.filter(replica__attempt__job=OuterRef("pk"), node__agent=agent)
+    jobs = Job.objects.filter(Exists(ran_here), checkpoints=True, state__in=LIVE_JOB_STATES)
+    return Resumable(folders=[job.folder for job in jobs.only("key")])
 
 
 @prepared
@@ -119,7 +125,8 @@ def _preparation(attempt: Attempt, replica: Replica, secrets: Mapping[str, str])
             update={"variables": {**environment.variables, **secrets, **known}}
         )
     source = job.resume_from if replica.rank == 0 else None
-    return general.model_copy(update={"environment": environment, "resume_from": source and source.folder})
+    own = {"attempt": attempt.number, "array": job.array_id, "resume_from": source and source.folder}
+    return general.model_copy(update={"environment": environment, **own})
 
 
 def _launch(gang: Gang, replica: Replica, secrets: Mapping[str, str]) -> Launch:

@@ -2,6 +2,7 @@
 
 A path is one in the output folder of the store that rank 0 last used. `@NODE/output/…` is one in another
 store, and `@NODE/workdir/…` is a file that the job wrote into its working directory on that node's host.
+A job that resumes has one working directory, on its store, which goes by any of its nodes' names.
 """
 
 import re
@@ -28,10 +29,7 @@ def list_outputs(job: Job) -> tuple[list[FileInfo], list[str]]:
     files, sources, warnings = [], _sources(job), list(_left_behind(job))
     for place in Place:
         chosen = [source for source in sources if source.place == place]
-        ready = [source.node.agent_id for source in chosen if source.node.state == NodeState.READY]
-        answers = ask({agent: Errand(listing=Listing(folder=job.folder, place=place)) for agent in ready})
-        for source in chosen:
-            answer = answers.get(source.node.agent_id)
+        for source, answer in _listings(job, place, chosen):
             if answer is None or answer.error:
                 problem = answer.error if answer else f"it is {source.node.state}"
                 warnings.append(f"Could not list the {place} folder on {source.node}: {problem}.")
@@ -52,10 +50,11 @@ def open_output(job: Job, path: str) -> tuple[int, Iterator[bytes]]:
     node, place, within = _locate(job, path)
     if node.state != NodeState.READY:
         raise Conflict(f"{path} is on {node}, which is {node.state}.")
+    resumes = _resumes(job)
 
     def read(offset: int) -> Answer:
-        errand = Errand(excerpt=Excerpt(folder=job.folder, place=place, path=within, offset=offset))
-        answer = ask({node.agent_id: errand})[node.agent_id]
+        excerpt = Excerpt(folder=job.folder, place=place, resumes=resumes, path=within, offset=offset)
+        answer = ask({node.agent_id: Errand(excerpt=excerpt)})[node.agent_id]
         if answer.error:
             raise Conflict(f"Could not read {path} on {node}: {answer.error}.")
         if not answer.files:
@@ -72,6 +71,23 @@ def open_output(job: Job, path: str) -> tuple[int, Iterator[bytes]]:
 
     first = read(0)
     return first.files[0].size, blocks(first)
+
+
+def _listings(job: Job, place: Place, sources: list[Source]) -> list[tuple[Source, Answer | None]]:
+    listing = Listing(folder=job.folder, place=place, resumes=_resumes(job))
+    ready = [source for source in sources if source.node.state == NodeState.READY]
+    answers: dict[int, Answer] = {}
+    if ready and place == Place.WORKDIR and listing.resumes:
+        answers = ask({(first := ready[0].node.agent_id): Errand(listing=listing)})
+        if answers[first].on_store:
+            return [(ready[0], answers[first])]
+    others = {source.node.agent_id for source in ready} - answers.keys()
+    answers |= ask({agent: Errand(listing=listing) for agent in others})
+    return [(source, answers.get(source.node.agent_id)) for source in sources]
+
+
+def _resumes(job: Job) -> bool:
+    return bool(job.checkpoints or job.spec.resume_from)
 
 
 def _left_behind(job: Job) -> Iterator[str]:
@@ -94,7 +110,9 @@ def _locate(job: Job, path: str) -> tuple[Node, Place, str]:
     if match := re.fullmatch(r"(?s)@([^/]+)/(output|workdir)/(.+)", path):
         for source in sources:
             if (source.node.name, source.place) == match.group(1, 2):
-                return source.node, source.place, match[3]
+                is_shared = source.place == Place.WORKDIR and _resumes(job)
+                node = _ready(source.node, store=source.node.store) if is_shared else source.node
+                return node, source.place, match[3]
     raise FileNotFoundError(path)
 
 
@@ -117,6 +135,9 @@ def _sources(job: Job) -> list[Source]:
             stores[node.store] = _ready(node, store=node.store)
         if node.agent_id not in hosts and not job.spec.workdir:
             hosts[node.agent_id] = _ready(node, agent=node.agent_id)
+    if _resumes(job) and hosts and all(node.state != NodeState.READY for node in hosts.values()):
+        stand_in = next(iter(stores.values()))
+        hosts.setdefault(stand_in.agent_id, stand_in)
     return [
         *(
             Source(f"@{node}/output/" if n else "", Place.OUTPUT, node)

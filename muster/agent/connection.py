@@ -10,6 +10,7 @@ from muster.protocol import (
     LogReceipt,
     Report,
     ResourceStates,
+    Resumable,
     SeenResources,
     Stores,
 )
@@ -25,6 +26,9 @@ class Connection:
         return Stores.model_validate_json(
             self._transport.request("GET", "stores", params={"pool": pool}).content
         )
+
+    def resumable(self) -> list[str]:
+        return Resumable.model_validate_json(self._transport.request("GET", "resumable").content).folders
 
     def report(self, report: Report) -> None:
         self._transport.request("POST", "report", content=report.model_dump_json())

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 
 from muster.agent.accounts import Account, acting_as
-from muster.agent.drivers.process import copies
+from muster.agent.drivers.process.workfolders import LocalFolder, SharedFolder
 from muster.agent.stores import why_unusable
 from muster.errors import MusterError
 from muster.protocol import MAX_LISTED, Answer, Errand, Excerpt, FileInfo, HostCheck, Listing, Place, Store
@@ -50,7 +50,7 @@ class Errands:
 
     def _answer(self, errand: Errand) -> Answer:
         if errand.listing:
-            return Answer(key=errand.key, files=self._list(errand.listing))
+            return self._list(errand.key, errand.listing)
         if errand.excerpt:
             return self._read(errand.key, errand.excerpt)
         if errand.check_host:
@@ -61,30 +61,45 @@ class Errands:
 
     def _root(self, where: Listing) -> Path:
         """The job could have made its folder a link; what is above that, it has no business changing."""
-        if where.place == Place.WORKDIR:
-            return (self._state / "work").resolve() / where.folder
+        local = (self._state / "work").resolve() / where.folder
+        if where.place == Place.WORKDIR and not where.resumes:
+            return local
         self._check_store()
-        return Path(self._store.path, "jobs").resolve() / where.folder / "output"
+        job_folder = Path(self._store.path, "jobs").resolve() / where.folder
+        if where.place == Place.OUTPUT:
+            return job_folder / "output"
+        with suppress(FileNotFoundError), acting_as(Account.owning(job_folder)):
+            if (shared := SharedFolder(job_folder, None).directory).exists():
+                return shared
+        return local  # it ran under release 0.1
+
+    def _is_local(self, root: Path) -> bool:
+        return root.parent == (self._state / "work").resolve()
+
+    def _owner(self, root: Path) -> Account | None:
+        return Account.owning(root if self._is_local(root) else root.parent)
 
     def _check_store(self) -> None:
         if why := why_unusable(self._store):
             raise OSError(f"the store is unusable, as {why}")
 
-    def _list(self, listing: Listing) -> list[FileInfo]:
-        root = self._root(listing)
-        manifest = copies.read_manifest(root) if listing.place == Place.WORKDIR else {}
-        with suppress(FileNotFoundError), acting_as(_owner(root, listing)):
+    def _list(self, key: str, listing: Listing) -> Answer:
+        root, files = self._root(listing), []
+        on_store = listing.place == Place.WORKDIR and not self._is_local(root)
+        is_written = LocalFolder(root, None).written() if self._is_local(root) else lambda _: True
+        with suppress(FileNotFoundError), acting_as(self._owner(root)):
+            if on_store:
+                is_written = SharedFolder(root.parent, None).written()
             if root.resolve() == root:
-                written = (file for file in _files(root) if not copies.is_copy(root, file.path, manifest))
-                return list(islice(written, MAX_LISTED))
-        return []
+                files = list(islice((file for file in _files(root) if is_written(file.path)), MAX_LISTED))
+        return Answer(key=key, files=files, on_store=on_store)
 
     def _read(self, key: str, excerpt: Excerpt) -> Answer:
         """An answer with no file means that there is none. A link counts only if it stays inside."""
         root = self._root(excerpt)
         with (
             suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError),
-            acting_as(_owner(root, excerpt)),
+            acting_as(self._owner(root)),
             open(root / excerpt.path, "rb", opener=_without_blocking) as file,
         ):
             # Asked of the open file, so that nothing can be swapped in after the check.
@@ -125,10 +140,6 @@ class Errands:
 def _without_blocking(path: str, flags: int) -> int:
     """Opening a FIFO would wait for a writer."""
     return os.open(path, flags | os.O_NONBLOCK)
-
-
-def _owner(root: Path, where: Listing) -> Account | None:
-    return Account.owning(root if where.place == Place.WORKDIR else root.parent)
 
 
 def _files(root: Path) -> Iterator[FileInfo]:

@@ -5,7 +5,6 @@ import re
 import secrets
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,7 +29,6 @@ from muster.protocol import Capability, DeviceInfo, Inventory, NodeInfo
 from muster_runtime.platforms import PLATFORMS
 
 FIRST_READING_SECONDS = 10.0
-TIDY_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -75,6 +73,7 @@ def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
             connection.download,
             host.passed_variables,
             host.accounts,
+            connection.resumable,
         )
         driver = (
             ContainerDriver(*parts, Engine.find(host.containers))
@@ -83,7 +82,7 @@ def host_agent(host: Host, url: str, token: str) -> Iterator[Agent]:
         )
         agent = Agent(connection, driver, Errands(store, host.state, host.network.address, connection.answer))
         watch_store(store, agent.note_trouble, open_to_all=host.accounts.switches)
-        _in_background(_keep_tidy, driver)
+        _in_background(driver.keep_tidy)
         if host.platform:
             _in_background(watch_platform, PLATFORMS[host.platform](), agent.announce)
         if real := [gpu.uuid for node in inventory.nodes for gpu in node.devices if not gpu.simulated]:
@@ -122,9 +121,3 @@ def describe_nodes(host: Host) -> list[NodeInfo]:
 
 def _in_background(watch: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=watch, args=arguments, name=watch.__name__, daemon=True).start()
-
-
-def _keep_tidy(driver: ProcessDriver) -> None:
-    while True:
-        time.sleep(TIDY_SECONDS)
-        driver.tidy()

@@ -17,7 +17,10 @@ def test_an_unused_copy_of_code_is_deleted_but_for_what_the_job_wrote(tmp_path, 
     with (packed := tmp_path / "code.tar.gz").open("wb") as file:
         archive.pack(source.parent, select(source.parent).paths, file, lambda _: None)
     preparation = Preparation(folder="1", code=hashlib.sha256(packed.read_bytes()).hexdigest())
-    space = workspace.Workspace(tmp_path / "work", tmp_path / "store", lambda _, to: shutil.copy(packed, to))
+    in_use = set()
+    space = workspace.Workspace(
+        tmp_path / "work", tmp_path / "store", lambda _, to: shutil.copy(packed, to), lambda: in_use, host="a"
+    )
     directory = space.prepare(preparation, {}).directory
 
     def contents():
@@ -26,12 +29,14 @@ def test_an_unused_copy_of_code_is_deleted_but_for_what_the_job_wrote(tmp_path, 
     (directory / "config.yaml").write_text("edited")
     (directory / "result.txt").write_text("new")
     whole = contents()
-    space.tidy(lambda: ())
+    space.tidy()
     monkeypatch.setattr(workspace, "KEEP_COPY_SECONDS", 0)
-    space.tidy(lambda: {"1"})
+    in_use.add("1")
+    space.tidy()
     assert contents() == whole
+    in_use.clear()
     for _ in range(2):
-        space.tidy(lambda: ())
+        space.tidy()
         assert contents() == {"config.yaml": "edited", "result.txt": "new"}
         space.prepare(preparation, {})
         assert contents() == whole

@@ -1,7 +1,7 @@
 import hashlib
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from muster.agent.accounts import Accounts
@@ -15,7 +15,7 @@ from muster.agent.drivers.process.folder import Brief, Containment, ReplicaFolde
 from muster.agent.drivers.process.program import JobFaultError
 from muster.agent.network import Network
 from muster.files import open_to_all
-from muster.protocol import Container, HostMount, Inventory, Launch, Order, Preparation, Stage
+from muster.protocol import Container, HostMount, Inventory, Launch, Order, Stage
 
 
 class ContainerDriver(ProcessDriver):
@@ -29,9 +29,10 @@ class ContainerDriver(ProcessDriver):
         download: Download,
         passed: Sequence[str],
         accounts: Accounts,
+        resumable: Callable[[], Collection[str]],
         engine: Engine,
     ) -> None:
-        super().__init__(state, inventory, network, download, passed, accounts)
+        super().__init__(state, inventory, network, download, passed, accounts, resumable)
         self._engine, self._kit = engine, _install_kit(state)
         self._defaults = kit.DEFAULTS | network.variables
         self._real_gpus = {gpu.uuid for node in inventory.nodes for gpu in node.devices if not gpu.simulated}
@@ -46,7 +47,9 @@ class ContainerDriver(ProcessDriver):
             return super()._first_brief(order, folder)
         # Its programs and paths are in the image, where they cannot be checked from here.
         wanted = order.preparation
-        on_host = Preparation(folder=wanted.folder, code=wanted.code, resume_from=wanted.resume_from)
+        on_host = wanted.model_copy(
+            update={"workdir": None, "program": None, "required_paths": [], "environment": None}
+        )
         brief = super()._first_brief(order.model_copy(update={"preparation": on_host}), folder)
         entrypoint = self._engine.command_for(container)
         workdir = kit.CODE if wanted.code else wanted.workdir

@@ -1,10 +1,13 @@
-"""A job's uploaded code on this host. What the job changes or adds there is kept; the rest is only a copy."""
+"""Copies of a job's uploaded code. What the job changes or adds in one is kept; the rest is only a copy."""
 
+import filecmp
 import hashlib
 import json
 import os
+import shutil
+import stat
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,23 +15,18 @@ from muster import archive
 from muster.agent.accounts import Account, acting_as, hand_over
 from muster.agent.drivers.process.program import JobFaultError
 from muster.errors import MusterError
-from muster.files import write_atomically
+from muster.files import read_untrusted
 
 Download = Callable[[str, Path], None]
 # For each unpacked path, what its status was. A write or a replacement changes that.
 Manifest = Mapping[str, list[int]]
-SUFFIX = ".unpacked"
+MAX_MANIFEST_BYTES = 256 << 20
 
 
-def is_unpacked(directory: Path) -> bool:
-    return _manifest_path(directory).exists()
-
-
-def unpack(digest: str, directory: Path, download: Download, account: Account | None) -> None:
-    """What an earlier attempt wrote there wins over the upload."""
-    with tempfile.TemporaryDirectory(dir=directory.parent, prefix=".unpacking-") as scratch:
-        packed, fresh = Path(scratch, "code.tar.gz"), Path(scratch, "code")
-        download(digest, packed)
+def unpack(digest: str, fresh: Path, download: Download, account: Account | None, spool: Path) -> None:
+    """Makes the folder `fresh`. The archive passes through `spool`, which is the agent's."""
+    with tempfile.TemporaryDirectory(dir=spool, prefix=".downloading-") as scratch:
+        download(digest, packed := Path(scratch, "code.tar.gz"))
         with packed.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != digest:
                 raise MusterError("its code was damaged on the way")
@@ -39,54 +37,117 @@ def unpack(digest: str, directory: Path, download: Download, account: Account | 
                 archive.unpack(packed, fresh)
             except archive.BadArchiveError as error:
                 raise JobFaultError(str(error).rstrip(".")) from None
-            manifest = {name: _stamp(directory / name) for name in _move_in(fresh, directory)}
-    write_atomically(_manifest_path(directory), json.dumps(manifest))
 
 
-def read_manifest(directory: Path) -> Manifest:
-    with suppress(FileNotFoundError, ValueError):
-        return dict(json.loads(_manifest_path(directory).read_bytes()))
-    return {}
+def complete(fresh: Path, original: Path) -> None:
+    """Gives `fresh` whatever it lacks of `original`."""
+    for name in leaves(original):
+        if not os.path.lexists(fresh / name):
+            (fresh / name).parent.mkdir(parents=True, exist_ok=True)
+            clone(original / name, fresh / name)
+
+
+def clone(source: Path, target: Path) -> None:
+    """A copy that shares its blocks where the file system can. A hard link would share later writes too."""
+    status = source.lstat()
+    if stat.S_ISLNK(status.st_mode):
+        target.symlink_to(source.readlink())
+    elif stat.S_ISDIR(status.st_mode):
+        target.mkdir()
+    else:
+        with source.open("rb") as reader, target.open("xb") as writer:
+            with suppress(OSError):  # not every file system can, and the plain copy goes on from there
+                while os.copy_file_range(reader.fileno(), writer.fileno(), 1 << 30):
+                    pass
+            shutil.copyfileobj(reader, writer)
+        target.chmod(status.st_mode & 0o777)
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def leaves(root: Path, skip: Callable[[Path], bool] = lambda _: False) -> Iterator[str]:
+    """The files, links and empty folders under `root`, by relative name. `skip` leaves folders out."""
+    pending = [""]
+    while pending:
+        within = pending.pop()
+        with os.scandir(root / within) as scan:
+            entries = list(scan)
+        if within and not entries:
+            yield within.rstrip("/")
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                if not skip(Path(entry.path)):
+                    pending.append(f"{within}{entry.name}/")
+            elif entry.is_symlink() or entry.is_file():
+                yield within + entry.name
+
+
+def make_way(directory: Path, name: str) -> bool:
+    """Makes the folders above `name`. False if a file or a link is in the way: no link is written through."""
+    for parent in reversed(Path(name).parents[:-1]):
+        try:
+            if not stat.S_ISDIR((directory / parent).lstat().st_mode):
+                return False
+        except FileNotFoundError:
+            (directory / parent).mkdir(exist_ok=True)
+    return True
+
+
+def move_in(fresh: Path, directory: Path, deleted: Collection[str]) -> Iterator[tuple[str, list[int]]]:
+    """Yields the manifest's entries. What an earlier attempt wrote or deleted wins over the upload."""
+    for name in leaves(fresh):
+        source, target = fresh / name, directory / name
+        if name in deleted or not make_way(directory, name):
+            continue
+        if not os.path.lexists(target):
+            source.rename(target)
+        elif not _are_alike(source, target):  # alike, it is from an unpacking that was cut short
+            continue
+        yield name, _stamp(target.lstat())
+
+
+def take_out(directory: Path, name: str, manifest: Manifest, heir: Path | None) -> None:
+    """Removes a file if it is still as it was unpacked, with the folders that this empties."""
+    path = directory / name
+    if not is_copy(directory, name, manifest):
+        return
+    if stat.S_ISDIR(mode := path.lstat().st_mode):
+        path.rmdir()
+    else:
+        if stat.S_ISREG(mode):  # only on opening does NFS ask whether another host has written to it
+            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
+            if not is_copy(directory, name, manifest):
+                return
+        if heir and make_way(heir, name):
+            path.rename(heir / name)
+        else:
+            path.unlink()
+    with suppress(OSError):  # it is not empty
+        for parent in Path(name).parents[:-1]:
+            (directory / parent).rmdir()
 
 
 def is_copy(directory: Path, name: str, manifest: Manifest) -> bool:
     with suppress(OSError):
-        return name in manifest and manifest[name] == _stamp(directory / name)
+        if stamp := manifest.get(name):
+            # Release 0.1 recorded only the first three.
+            return stamp == _stamp((directory / name).lstat())[: len(stamp)]
     return False
 
 
-def tidy(directory: Path, account: Account | None) -> None:
-    """Deletes the files that are still as they were unpacked. The next attempt here unpacks them again."""
-    manifest = read_manifest(directory)
-    _manifest_path(directory).unlink(missing_ok=True)
-    with acting_as(account):
-        for name in manifest:
-            if is_copy(directory, name, manifest):
-                with suppress(OSError):
-                    (directory / name).unlink()
-        for folder, _, _ in os.walk(directory, topdown=False):
-            with suppress(OSError):  # it is not empty
-                Path(folder).rmdir()
-    with suppress(OSError):
-        directory.rmdir()
+def read_manifest(path: Path) -> Manifest:
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(read_untrusted(path, MAX_MANIFEST_BYTES)))
+    return {}
 
 
-def _move_in(fresh: Path, directory: Path) -> Iterator[str]:
-    for folder, folders, files in os.walk(fresh):
-        links = [name for name in folders if Path(folder, name).is_symlink()]
-        within = Path(folder).relative_to(fresh)
-        with suppress(FileExistsError, NotADirectoryError):
-            (directory / within).mkdir(exist_ok=True)
-            for name in (*files, *links):
-                if not os.path.lexists(directory / within / name):
-                    Path(folder, name).rename(directory / within / name)
-                    yield str(within / name)
+def _stamp(status: os.stat_result) -> list[int]:
+    return [status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns]
 
 
-def _stamp(path: Path) -> list[int]:
-    status = path.lstat()
-    return [status.st_ino, status.st_size, status.st_ctime_ns]
-
-
-def _manifest_path(directory: Path) -> Path:
-    return directory.with_name(directory.name + SUFFIX)
+def _are_alike(first: Path, second: Path) -> bool:
+    one, other = first.lstat(), second.lstat()
+    if one.st_mode != other.st_mode:
+        return False
+    if stat.S_ISLNK(one.st_mode):
+        return first.readlink() == second.readlink()
+    return one.st_mtime_ns == other.st_mtime_ns and filecmp.cmp(first, second, shallow=False)

@@ -5,7 +5,8 @@ import select
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from muster.agent.accounts import Account, Accounts, acting_as
@@ -24,12 +25,15 @@ from muster.agent.drivers.process.folder import (
 )
 from muster.agent.drivers.process.program import JobFaultError
 from muster.agent.drivers.process.spawner import Spawner
+from muster.agent.drivers.process.upgrade import Upgrade
 from muster.agent.drivers.process.workspace import Places, Workspace
 from muster.agent.network import Network
 from muster.agent.progress import read_progress, stalled_since
 from muster.errors import MusterError, UnreachableError
 from muster.files import size_of
 from muster.protocol import Inventory, Launch, Observation, Order, Preparation, Refusal, Registration, Stage
+
+TIDY_SECONDS = 60.0
 
 
 class ProcessDriver:
@@ -41,6 +45,7 @@ class ProcessDriver:
         download: Download,
         passed: Sequence[str],
         accounts: Accounts,
+        resumable: Callable[[], Collection[str]] = tuple,
     ) -> None:
         self._inventory = inventory
         self._accounts = accounts
@@ -54,13 +59,21 @@ class ProcessDriver:
         self._bell = open_bell(self._bell_path)
         self._runtime = environment.install_runtime(state)
         self._variables = environment.DEFAULTS | network.variables | environment.inherited_variables(passed)
-        self._workspace = Workspace(
-            state / "work", Path(inventory.store.path), download, private=accounts.switches
-        )
+        work, store = state / "work", Path(inventory.store.path)
+        host = min((node.name for node in inventory.nodes), default="")
+        self._workspace = Workspace(work, store, download, self._in_use, host=host, private=accounts.switches)
+        self._upgrade = Upgrade(work, store, resumable)
+        self._untidy = threading.Event()
         self._spawner = Spawner(environment.inherited_variables(()))
         self._folders = {path.name: ReplicaFolder(path) for path in self._root.iterdir() if path.is_dir()}
         # The last agent died before it gave these a supervisor. The first orders say which to prepare again.
         self._interrupted = {key for key, folder in self._folders.items() if _never_started(folder)}
+        # Release 0.1 may have started these. What they wrote must reach the store before their jobs move.
+        self._last_copies = {
+            key: threading.Thread(target=self._copy_to_store, args=(Path(brief.directory).name,), daemon=True)
+            for key, folder in self._folders.items()
+            if (brief := folder.read_brief()) and Path(brief.directory).parent == work
+        }
         self._orders: dict[str, Order] = {}
         self._obeyed: dict[str, Order] = {}
         self._preparing: set[str] = set()
@@ -108,6 +121,8 @@ class ProcessDriver:
         shutil.rmtree(self._folders.pop(key).path, ignore_errors=True)
         self._verdicts.pop(key, None)
         self._output.pop(key, None)
+        self._last_copies.pop(key, None)
+        self._untidy.set()
 
     def wait(self, seconds: float) -> None:
         poller = select.poll()
@@ -122,16 +137,26 @@ class ProcessDriver:
         self._spawner.close()
         os.close(self._bell)
 
-    def tidy(self) -> None:
-        """For a thread of its own, since it may have many files to delete."""
-        self._workspace.tidy(
-            lambda: {order.preparation.folder for order in self._orders.values()} | self._adopted()
-        )
+    def keep_tidy(self) -> None:
+        """For a thread of its own, since it may have many files to copy and delete."""
+        self._upgrade.copy_all()
+        while True:
+            self._untidy.wait(TIDY_SECONDS)
+            self._untidy.clear()
+            with suppress(OSError):
+                self._workspace.tidy()
 
-    def _adopted(self) -> set[str]:
-        """The folders that replicas here use, whether or not the server has been heard from."""
-        briefs = [folder.read_brief() for folder in list(self._folders.values())]
-        return {Path(brief.directory).name for brief in briefs if brief}
+    def _in_use(self) -> set[str]:
+        """The job folders that replicas here need, whether or not the server has been heard from."""
+        orders = self._orders
+        unordered = [folder for key, folder in self._folders.copy().items() if key not in orders]
+        briefs = [each.read_brief() for each in unordered if not _has_ended(each)]
+        adopted = {Path(brief.checkpoint_dir).parent.name for brief in briefs if brief}
+        return adopted | {order.preparation.folder for order in orders.values()}
+
+    def _copy_to_store(self, name: str) -> None:
+        self._upgrade.copy_all(lambda each: each == name)
+        self.wake()
 
     def owns(self, pid: int) -> bool:
         """Whether a process belongs to one of its replicas. Any thread may ask."""
@@ -178,6 +203,8 @@ class ProcessDriver:
             if not os.access(self._root, os.X_OK, effective_ids=True):
                 problem = f"its account cannot enter {self._root.parent}; give the agent another --state"
                 raise JobFaultError(problem)
+        if order.preparation.on_store:
+            self._upgrade.copy(order.preparation.folder)
         places = self._workspace.prepare(order.preparation, self._variables_of(account), account)
         folder.create(account)
         with acting_as(account):
@@ -214,6 +241,7 @@ class ProcessDriver:
             env=variables,
             program=preparation.program,
             lock=wanted.setup and str(self._locks / hashlib.sha256(wanted.setup.encode()).hexdigest()),
+            turn=str(places.setup_turn) if wanted.setup and places.setup_turn else None,
         )
 
     def _update_brief(self, folder: ReplicaFolder) -> None:
@@ -238,6 +266,11 @@ class ProcessDriver:
 
     def _observe(self, folder: ReplicaFolder) -> Observation:
         status, brief = self._status(folder), folder.read_brief()
+        if status.stage.is_over and status.started_at and (copy := self._last_copies.get(folder.key)):
+            if copy.ident is None:
+                copy.start()
+            if copy.is_alive():
+                status = status.model_copy(update={"stage": Stage.RUNNING, "exit": None})
         if brief is None or status.ports is None:
             return Observation(key=folder.key, stage=status.stage, refusal=status.refusal)
         progress = read_progress(folder.reports) if status.started_at else None
@@ -282,6 +315,10 @@ class ProcessDriver:
             self._output[folder.key] = (size, now)
             return None
         return since if now - since > timeout else None
+
+
+def _has_ended(folder: ReplicaFolder) -> bool:
+    return (status := folder.read_status()) is not None and status.stage.is_over
 
 
 def _never_started(folder: ReplicaFolder) -> bool:

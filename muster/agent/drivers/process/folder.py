@@ -25,6 +25,7 @@ class Setup(Message):
     env: dict[str, str]
     program: str | None = None  # to look for afterwards
     lock: str | None = None  # a file, so that two replicas do not install into one place at once
+    turn: str | None = None  # a folder on the store, so that two hosts do not either
 
 
 class EngineCommand(Message):

@@ -30,6 +30,7 @@ from muster.agent.drivers.process.folder import (
     silence,
 )
 from muster.agent.drivers.process.program import JobFaultError, check_program
+from muster.agent.drivers.process.turns import Turn, pause
 from muster.files import last_line
 from muster.protocol import Exit, Launch, Refusal, Stage, Stop
 from muster.units import about_memory
@@ -92,6 +93,8 @@ class Supervisor:
         with ExitStack() as stack:
             if setup.lock:
                 self._await_turn(stack.enter_context(Path(setup.lock).open("a")).fileno())
+            if setup.turn and not self._await_hosts(stack, Turn(Path(setup.turn), self._brief().account)):
+                return False
             if self._stop_order():
                 return True
             shell = shutil.which("bash") or "/bin/bash"
@@ -128,6 +131,17 @@ class Supervisor:
                 return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._wait(0.05)
         return None
+
+    def _await_hosts(self, stack: ExitStack, turn: Turn) -> bool:
+        stack.callback(turn.release)
+        try:
+            while not self._stop_order() and not turn.take():
+                self._wait(pause())
+        except OSError as error:
+            message = f"cannot take its turn at the setup ({error.strerror})"
+            self._publish(stage=Stage.REFUSED, refusal=Refusal(message=message))
+            return False
+        return True
 
     def _start(self, launch: Launch) -> bool:
         try:

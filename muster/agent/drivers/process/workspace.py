@@ -1,24 +1,29 @@
 """Getting a job's directories, code and program ready on this host, with its own account's rights."""
 
-import shutil
-import tempfile
+import os
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from muster.agent.accounts import Account, acting_as, hand_over
+from muster.agent.accounts import Account, acting_as
 from muster.agent.drivers.process import copies
 from muster.agent.drivers.process.activation import on_this_host
 from muster.agent.drivers.process.copies import Download
+from muster.agent.drivers.process.inheritance import inherit
 from muster.agent.drivers.process.program import JobFaultError, check_program
+from muster.agent.drivers.process.workfolders import UNPACKED, LocalFolder, SharedFolder
+from muster.errors import MusterError
 from muster.protocol import Preparation
 
 # A job that is preempted often comes back soon, and need not download its code again.
 KEEP_COPY_SECONDS = 600.0
+# A local file with this suffix stands for a folder on the store that this host has yet to leave.
+ON_STORE = ".on-store"
 
 
 @dataclass(frozen=True)
@@ -26,15 +31,30 @@ class Places:
     directory: Path
     checkpoints: Path
     output: Path
+    setup_turn: Path | None = None  # where other hosts share the directory
 
 
 class Workspace:
-    def __init__(self, work: Path, store: Path, download: Download, *, private: bool = False) -> None:
-        self._work, self._store, self._download = work, store, download
+    """`in_use` gives the names of the job folders that replicas here need."""
+
+    def __init__(
+        self,
+        work: Path,
+        store: Path,
+        download: Download,
+        in_use: Callable[[], Collection[str]],
+        *,
+        host: str,
+        private: bool = False,
+    ) -> None:
+        self._work, self._jobs, self._download = work, store / "jobs", download
+        self._in_use, self._host = in_use, host
         self._mode = 0o700 if private else 0o777
         self._guard = threading.Lock()
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._unused_since: dict[str, float] = {}
+        # For each member of an array that has its code here, the folder that it came from. Oldest first.
+        self._originals: dict[str, str] = {}
         work.mkdir(exist_ok=True)
         work.chmod(0o711)
 
@@ -42,65 +62,114 @@ class Workspace:
         self, preparation: Preparation, variables: Mapping[str, str], account: Account | None = None
     ) -> Places:
         # The checkpoints get a parent of their own, because TensorFlow writes beside them.
-        kept = self._store / "jobs" / preparation.folder
-        directory = (
-            Path(preparation.workdir) if preparation.workdir else self._own_directory(preparation, account)
-        )
-        places = Places(directory, kept / "checkpoints", kept / "output")
+        kept = self._jobs / preparation.folder
+        checkpoints, output = kept / "checkpoints", kept / "output"
         with acting_as(account):
-            if not directory.is_dir():
-                raise JobFaultError(f"its workdir {directory} does not exist there")
-            kept.mkdir(self._mode, parents=True, exist_ok=True)
-            places.checkpoints.mkdir(self._mode, exist_ok=True)
-            places.output.mkdir(self._mode, exist_ok=True)
-            for path in preparation.required_paths:
-                if not on_this_host(path, variables, directory).exists():
-                    raise JobFaultError(f"{path[:500]} does not exist there")
+            if preparation.workdir and not Path(preparation.workdir).is_dir():
+                raise JobFaultError(f"its workdir {preparation.workdir} does not exist there")
+            for path in (kept, checkpoints, output):
+                path.mkdir(self._mode, parents=True, exist_ok=True)
+        if preparation.workdir:
+            places = Places(Path(preparation.workdir), checkpoints, output)
+            self._inherit(preparation, account, with_work=False)
+        else:
+            folder = self._own_folder(preparation, account)
+            turn = folder.setup_turn if isinstance(folder, SharedFolder) else None
+            places = Places(folder.directory, checkpoints, output, turn)
+        with acting_as(account):
+            for required in preparation.required_paths:
+                if not on_this_host(required, variables, places.directory).exists():
+                    raise JobFaultError(f"{required[:500]} does not exist there")
             # An environment changes the PATH, so then the supervisor checks.
             if preparation.program is not None and not preparation.environment:
-                check_program(preparation.program, preparation.path or variables["PATH"], directory)
-            if preparation.resume_from:
-                _seed(places.checkpoints, self._store / "jobs" / preparation.resume_from / "checkpoints")
+                check_program(preparation.program, preparation.path or variables["PATH"], places.directory)
         return places
 
-    def tidy(self, in_use: Callable[[], Collection[str]]) -> None:
-        """Deletes copies of code that have long been unused, since a sweep leaves one for each member."""
-        now = time.monotonic()
-        unused = {path.name.removesuffix(copies.SUFFIX) for path in self._work.glob(f"*{copies.SUFFIX}")}
-        self._unused_since = {
-            folder: self._unused_since.get(folder, now) for folder in unused - set(in_use())
-        }
-        for folder, since in self._unused_since.items():
-            with self._lock(folder), suppress(OSError):
-                if now - since >= KEEP_COPY_SECONDS and folder not in in_use():
-                    copies.tidy(self._work / folder, Account.owning(self._work / folder))
+    def tidy(self) -> None:
+        """Deletes the copies of code that have long been unused, and an array's that are to spare."""
+        now, needed = time.monotonic(), self._needed()
+        marks = (path for path in self._work.iterdir() if path.suffix in (UNPACKED, ON_STORE))
+        unused = {path.stem for path in marks} - needed
+        self._unused_since = {name: self._unused_since.get(name, now) for name in unused}
+        members = {name: original for name, original in self._originals.copy().items() if name in unused}
+        for_the_next_member = set({original: name for name, original in members.items()}.values())
+        for name, since in self._unused_since.items():
+            if now - since >= KEEP_COPY_SECONDS or (name in members and name not in for_the_next_member):
+                self._leave(name)
 
-    def _own_directory(self, preparation: Preparation, account: Account | None) -> Path:
-        """A job's replicas and attempts on this host share one directory, and what they write in it stays."""
-        directory = self._work / preparation.folder
-        with self._lock(preparation.folder):
-            directory.mkdir(self._mode, exist_ok=True)
-            hand_over(directory, account)
-            if preparation.code and not copies.is_unpacked(directory):
-                copies.unpack(preparation.code, directory, self._download, account)
-        return directory
+    def _own_folder(self, preparation: Preparation, account: Account | None) -> LocalFolder | SharedFolder:
+        """A job's replicas and attempts share one directory, and what they write in it stays."""
+        name, digest = preparation.folder, preparation.code
+        with self._lock(name):
+            folder = self._folder(name, account, on_store=preparation.on_store)
+            with folder.entered(preparation.attempt, self._mode):
+                if digest and preparation.array:
+                    folder.fill(partial(self._supply_member, preparation, digest, account))
+                elif digest:
+                    folder.fill(partial(self._unpack, digest, account))
+                self._inherit(preparation, account, with_work=preparation.on_store)
+        return folder
+
+    def _folder(self, name: str, account: Account | None, *, on_store: bool) -> LocalFolder | SharedFolder:
+        if not on_store:
+            return LocalFolder(self._work / name, account)
+        (self._work / (name + ON_STORE)).touch()
+        return SharedFolder(self._jobs / name, account, self._host)
+
+    def _inherit(self, preparation: Preparation, account: Account | None, *, with_work: bool) -> None:
+        if source := preparation.resume_from:
+            with acting_as(account):
+                inherit(self._jobs / preparation.folder, self._jobs / source, with_work=with_work)
+
+    def _unpack(self, digest: str, account: Account | None, fresh: Path) -> None:
+        copies.unpack(digest, fresh, self._download, account, self._work)
+
+    def _supply_member(
+        self, preparation: Preparation, digest: str, account: Account | None, fresh: Path
+    ) -> None:
+        """An array's code is unpacked once. A member takes over what an earlier one left unchanged."""
+        name = f"{preparation.array}-code-{account.uid if account else os.geteuid()}-{digest[:12]}"
+        self._originals.pop(preparation.folder, None)
+        self._originals[preparation.folder] = name
+        with self._lock(name):
+            original = self._folder(name, account, on_store=preparation.on_store)
+            with original.entered(0, self._mode):
+                original.fill(partial(self._unpack, digest, account))
+        with acting_as(account):
+            fresh.mkdir()
+        needed = self._needed()
+        for member, its_original in self._originals.copy().items():
+            if its_original == name and member not in needed and self._leave(member, heir=fresh):
+                break
+        with acting_as(account):
+            copies.complete(fresh, original.directory)
+
+    def _leave(self, name: str, heir: Path | None = None) -> bool:
+        """Gives up a folder that no replica here needs, unless it is busy."""
+        if not (lock := self._lock(name)).acquire(blocking=False):
+            return False
+        try:
+            if name in self._needed():
+                return False
+            local, shared, mark = self._work / name, self._jobs / name, self._work / (name + ON_STORE)
+            if local.with_name(name + UNPACKED).exists():
+                LocalFolder(local, Account.owning(local)).leave(heir)
+            if mark.exists():
+                with suppress(FileNotFoundError):  # someone has deleted the job's folder
+                    if not SharedFolder(shared, Account.owning(shared), self._host).leave(heir):
+                        return False
+                mark.unlink()
+            self._originals.pop(name, None)
+        except (OSError, MusterError):  # the next round tries again
+            return False
+        finally:
+            lock.release()
+        return True
+
+    def _needed(self) -> set[str]:
+        in_use, originals = set(self._in_use()), self._originals.copy()
+        return in_use | {originals[name] for name in in_use & originals.keys()}
 
     def _lock(self, folder: str) -> threading.Lock:
         with self._guard:
             return self._locks.setdefault(folder, threading.Lock())
-
-
-def _seed(checkpoints: Path, source: Path) -> None:
-    """Copies another job's checkpoints, once. Links would let a script overwrite the originals."""
-    if (done := checkpoints.with_name("resumed")).exists():
-        return
-    if not source.is_dir() or not any(source.iterdir()):
-        raise JobFaultError(f"the job to resume from has no checkpoint in {source}")
-    with tempfile.TemporaryDirectory(dir=checkpoints.parent, prefix=".copying-") as scratch:
-        copy = shutil.copytree(source, Path(scratch, "checkpoints"), symlinks=True)
-        if done.exists():  # the copy was so slow that a later attempt overtook it
-            return
-        for path in copy.iterdir():
-            if not (checkpoints / path.name).exists():
-                path.rename(checkpoints / path.name)
-    done.touch()
