@@ -19,7 +19,15 @@ class Job(TypedDict):
     attempt_count: int
     failures: int
     exit_code: int | None
+    run: int
+    step: int | None
+    total_steps: int | None
     checkpoint_step: int | None
+    metrics: dict[str, float | str]
+    save_error: str
+    lost_work: str
+    sizes: list[int] | None
+    size_reason: str
     submitted_at: str
     started_at: str | None
     ended_at: str | None
@@ -58,7 +66,9 @@ class Attempt(TypedDict):
     reason: str
     first_failure: Replica | None
     cluster_spec: dict[str, list[str]] | None
+    run: int
     step: int | None
+    total_steps: int | None
     step_seconds: float | None
     resumed_step: int | None
     checkpoint_step: int | None

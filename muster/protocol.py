@@ -18,6 +18,7 @@ HEARTBEAT_SECONDS = 5.0
 FULL_REPORT_SECONDS = 30.0
 POLL_SECONDS = 15.0
 MAX_LISTED = 100_000
+MAX_METRICS = 64
 MAX_LOG_BATCH = 512 << 10  # in base64, this still passes a proxy's usual limit of 1 MiB
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$")]
@@ -174,7 +175,7 @@ class Progress(Message):
     run: Count = 1  # which of the job's training runs this is; steps start again in each
     total_steps: Count | None = None
     save_error: Text | None = None  # why its latest save failed, until one succeeds
-    metrics: Annotated[dict[Label, Metric], Field(max_length=64)] = {}  # the latest value of each
+    metrics: Annotated[dict[Label, Metric], Field(max_length=MAX_METRICS)] = {}  # the latest value of each
     # These count the processes that train in step, of which a replica may have several.
     world_size: Count | None = None
     world_sizes: Annotated[list[Count], Field(max_length=1024)] | None = None  # None: any will do
@@ -185,6 +186,14 @@ class Progress(Message):
     @property
     def finished(self) -> bool:
         return self.phase == "finished"
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.step > self.resumed_step
+
+    @property
+    def unsaved_steps(self) -> int:
+        return max(self.step - max(self.saved_step or 0, self.resumed_step), 0)
 
 
 class Evidence(Message):

@@ -97,6 +97,13 @@ def about_duration(seconds: float) -> str:
     return " ".join(re.findall(r"\d+[a-z]+", format_duration(round(seconds)))[:2])
 
 
+def about_number(value: float | str) -> str:
+    """A logged metric, to five digits. Those that JSON has no number for come as text."""
+    if isinstance(value, str):
+        return value
+    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value:,.5g}"
+
+
 def counted(count: float, noun: str) -> str:
     return f"{count:,.15g} {noun}{'' if count == 1 else 's'}"
 

@@ -29,8 +29,13 @@ class Answer:
 def why(job: Job) -> Answer:
     snapshot, _ = take_snapshot(timezone.now())
     if not any(view.id == job.pk and view.phase is Phase.WAITING for view in snapshot.jobs):
-        return Answer(job.reason, start_estimate=job.not_before)
-    return _answer(snapshot, job.pk)
+        answer = Answer(job.reason, start_estimate=job.not_before)
+    else:
+        answer = _answer(snapshot, job.pk)
+    if job.is_final or not (limit := job.size_limit):
+        return answer
+    # The size that it is held to is why it waits, so no smaller one is on offer.
+    return replace(answer, reason=f"{answer.reason} {limit.explanation}", would_start=None)
 
 
 def dry_run(spec: JobSpec, actor: Actor) -> Answer:

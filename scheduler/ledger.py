@@ -53,7 +53,7 @@ def overall(groups: Collection[Mapping[str, float]]) -> dict[str, Any]:
 def furthest_progress(replicas: Iterable[Replica]) -> Progress | None:
     """The gang steps together, so its freshest report speaks for all of it."""
     reports = [progress for replica in replicas if (progress := replica.progress)]
-    return max(reports, key=lambda report: (report.saved_step or 0, report.step), default=None)
+    return max(reports, key=lambda report: (report.run, report.saved_step or 0, report.step), default=None)
 
 
 def _with_summary(parts: dict[str, float]) -> dict[str, Any]:

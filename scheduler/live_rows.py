@@ -19,7 +19,8 @@ ROLE_COLUMNS = (
 _JOB_COLUMNS = (
     *("pk", "state", "reason", "priority", "submitted_at", "queued_at", "queue_name", "owner_name"),
     *("checkpoints", "pool", "store", "resizes_in_place", "target", "run_seconds", "gpu_seconds"),
-    *("time_limit", "restart_cost", "speeds", "missed_save", "placed_at", "beneficiary_id", "yielded_at"),
+    *("time_limit", "restart_cost", "speeds", "placed_at", "beneficiary_id", "yielded_at"),
+    *("shown_saving", "lost_work", "save_error", "size_limit_json"),
 )
 _DEVICE_COLUMNS = ("node", "pk", "model", "memory")
 _STATES = [JobState.QUEUED, *ACTIVE_JOB_STATES]

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobs.models import Attempt, Job, Replica, Setback
 from jobs.states import Goal, JobState, Outcome
-from muster.units import about_duration, counted, format_duration
+from muster.units import about_duration, counted, format_duration, listed
 
 MAX_BACKOFF_SECONDS = 300
 # How many of each kind a job may suffer without getting any further. Failures are bounded by `retries`.
@@ -81,6 +81,13 @@ def _giving_up(job: Job, attempt: Attempt, streak: list[Attempt]) -> tuple[str, 
         return reason, first.first_failure.exit_code if first.first_failure else None
     if not attempt.setback:
         return None
+    if (
+        attempt.setback == Setback.FALLBACK
+        and (limit := job.size_limit)
+        and limit.refused
+        and not limit.sizes
+    ):
+        return f"{limit.explanation} {_other_size(attempt)}", None
     bound, what = BOUNDS[Setback(attempt.setback)]
     if attempt.setback == Setback.START and not _has_run(job):
         if culprit and culprit.refusal and culprit.refusal.code:
@@ -89,6 +96,13 @@ def _giving_up(job: Job, attempt: Attempt, streak: list[Attempt]) -> tuple[str, 
     if sum(not earlier.progressed for earlier in alike) >= bound:
         return f"It {what} {bound} times without getting further. {attempt.reason}", None
     return None
+
+
+def _other_size(attempt: Attempt) -> str:
+    reports = [replica.progress for replica in attempt.replicas.all()]
+    worlds = next((each.world_sizes for each in reports if each and each.world_sizes), [])
+    size = f"with as many training processes in all as it can use ({listed(worlds)})" if worlds else "anew"
+    return f"Submit it {size}, or with `fixed_batch: false` to let its batch change."
 
 
 def _has_run(job: Job) -> bool:

@@ -8,7 +8,7 @@ from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
 
-from jobs.models import Attempt, Job, Queue, Role
+from jobs.models import Attempt, Job, Queue, Role, SizeLimit
 from jobs.states import LIVE_REPLICA_STATES, JobState
 from scheduler import live_rows as rows
 from scheduler.closings import Closings
@@ -127,6 +127,9 @@ def job_view(job: Job, roles: Sequence[Role]) -> JobView:
 
 def _view(job: JobRow, roles: Sequence[RoleView], **more: Any) -> JobView:
     speeds = {int(size): speed for size, speed in job.speeds.items()}
+    if job.size_limit_json:
+        limit = SizeLimit(**job.size_limit_json)
+        roles = [role.limited_to(limit.sizes) if role.name == limit.role else role for role in roles]
     return JobView(
         id=job.pk or 0,
         roles=tuple(roles),
@@ -145,15 +148,21 @@ def _view(job: JobRow, roles: Sequence[RoleView], **more: Any) -> JobView:
         time_limit=job.time_limit or math.inf,
         restart_cost=job.restart_cost,
         speed=SpeedCurve.declared(speeds) if speeds else None,
-        missed_save=job.missed_save,
+        may_lose_work=bool(job.lost_work or job.save_error or not job.shown_saving),
         **more,
     )
 
 
 def _with_gang(view: JobView, job: JobRow, attempt: Attempt, held: _Holdings) -> JobView:
     roles = view.roles
-    if attempt.winding_down:
-        sizes = [sum(slot.role == role.name for slot in held.slots) for role in roles]
+    sizes = [sum(slot.role == role.name for slot in held.slots) for role in roles]
+    # One that runs at a size which it has found not to work is about to stop by itself.
+    is_astray = (
+        job.size_limit_json
+        and job.state != JobState.STOPPING
+        and any(size not in role.allowed_sizes for role, size in zip(roles, sizes, strict=True))
+    )
+    if attempt.winding_down or is_astray:
         roles = tuple(
             replace(role, min=n, max=n, count=n, sizes=()) for role, n in zip(roles, sizes, strict=True) if n
         )
@@ -166,6 +175,8 @@ def _with_gang(view: JobView, job: JobRow, attempt: Attempt, held: _Holdings) ->
         view,
         roles=roles or view.roles,
         phase=_PHASES[job.state],
+        # What a command does before or after its training is never saved.
+        may_lose_work=view.may_lose_work or not attempt.shown_saving or attempt.winding_down,
         slots=tuple(held.slots),
         leaving=tuple(held.leaving),
         gone_by=gone_by,

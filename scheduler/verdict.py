@@ -170,7 +170,7 @@ def _hang(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
         and _progress(replica).phase in ("training", "paused", "saving")
     ]
     if stalled and (job.resizes_in_place or not busy):
-        slowest = min(stalled, key=lambda replica: _progress(replica).step)
+        slowest = min(stalled, key=lambda replica: (_progress(replica).run, _progress(replica).step))
         reason = (
             f"No step for {_idle_time(stalled)}; {slowest.whereabouts} is at step {_progress(slowest).step}."
         )

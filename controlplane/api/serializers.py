@@ -8,6 +8,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from controlplane.api.base import shared
+from jobs.cautions import cautions
 from jobs.conditions import count_replicas, kubeflow_status
 from jobs.logs import Log
 from jobs.models import Attempt, Event, Job, Replica
@@ -50,7 +51,12 @@ class JobSerializer(serializers.ModelSerializer[Job]):
     queue = serializers.CharField(source="queue.name")
     spec = serializers.SerializerMethodField()
     status = serializers.SerializerMethodField()
-    warnings = serializers.ListField(child=serializers.CharField())
+    metrics = serializers.DictField(
+        child=serializers.JSONField(), help_text='The latest of each: a number, "nan", "inf" or "-inf".'
+    )
+    sizes = serializers.SerializerMethodField(help_text="The only sizes that keep its result; null for any.")
+    size_reason = serializers.SerializerMethodField()
+    warnings = serializers.SerializerMethodField(help_text="About its saves, its size and its file.")
 
     class Meta:
         model = Job
@@ -58,7 +64,9 @@ class JobSerializer(serializers.ModelSerializer[Job]):
         fields = [
             *("id", "name", "state", "reason", "owner", "queue", "priority", "time_limit", "spec"),
             *("array", "array_index", "array_size"),
-            *("attempt_count", "failures", "exit_code", "checkpoint_step"),
+            *("attempt_count", "failures", "exit_code"),
+            *("run", "step", "total_steps", "checkpoint_step", "metrics", "save_error", "lost_work"),
+            *("sizes", "size_reason"),
             *("submitted_at", "started_at", "ended_at", "not_before", "due_at", "expires_at"),
             *("status", "warnings"),
         ]
@@ -71,12 +79,22 @@ class JobSerializer(serializers.ModelSerializer[Job]):
         shown = super().to_representation(job)
         if (request := self.context.get("request")) and not job.is_visible_to(request.user):
             shown |= {"spec": job.spec.outline(), "reason": job.public_reason, "warnings": []}
+            shown |= {"metrics": {}, "save_error": "", "size_reason": ""}
             shown["status"]["conditions"] = [each | {"message": ""} for each in shown["status"]["conditions"]]
         return shown
 
     @extend_schema_field(JobSpec)  # type: ignore[arg-type]
     def get_spec(self, job: Job) -> dict[str, Any]:
         return job.spec.as_json()
+
+    def get_sizes(self, job: Job) -> list[int] | None:
+        return limit.sizes if (limit := job.size_limit) else None
+
+    def get_size_reason(self, job: Job) -> str:
+        return limit.explanation if (limit := job.size_limit) else ""
+
+    def get_warnings(self, job: Job) -> list[str]:
+        return [*cautions(job), *job.warnings]
 
     @extend_schema_field(KubeflowStatusSerializer)
     def get_status(self, job: Job) -> dict[str, Any]:
@@ -115,7 +133,7 @@ class AttemptSerializer(serializers.ModelSerializer[Attempt]):
         model = Attempt
         fields = [
             *("number", "state", "outcome", "reason", "first_failure", "cluster_spec"),
-            *("step", "step_seconds", "resumed_step", "checkpoint_step", "grace"),
+            *("run", "step", "total_steps", "step_seconds", "resumed_step", "checkpoint_step", "grace"),
             *("created_at", "released_at", "stopping_at", "ended_at", "replicas"),
         ]
 

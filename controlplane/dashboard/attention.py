@@ -11,6 +11,7 @@ from django.utils import timezone
 from controlplane.accounts.models import User
 from jobs.models import Job
 from jobs.states import LIVE_JOB_STATES
+from muster.terminal import one_line
 from muster.units import about_duration, counted, listed
 from scheduler.models import Control, Device, DeviceShare, Maintenance, Node, NodeState
 
@@ -80,6 +81,10 @@ def _jobs(user: User) -> Iterator[Concern]:
         headline = f"{job.name} holds {counted(idle[job.pk], 'idle GPU')}."
         detail = f"Allocated, yet unused for over {about_duration(IDLE_AFTER.total_seconds())}."
         yield Concern("warning", headline, detail, job.get_absolute_url())
-    for job in live.filter(missed_save=True).only("name")[:MOST_OF_A_KIND]:
-        detail = "Check that it handles its signal, and that its grace is long enough."
-        yield Concern("warning", f"{job.name} was killed before it saved.", detail, job.get_absolute_url())
+    unsaved = live.exclude(save_error="", lost_work="").only("name", "save_error", "lost_work")
+    for job in unsaved[:MOST_OF_A_KIND]:
+        url = job.get_absolute_url()
+        if job.save_error:
+            yield Concern("error", f"{job.name} cannot save:", one_line(job.save_error), url)
+        else:
+            yield Concern("warning", f"{job.name} lost work.", job.lost_work, url)

@@ -96,21 +96,21 @@ def _size(span: Span, attempts: Sequence[Attempt]) -> Chart | None:
 
 
 def _step_rate(span: Span, attempts: Sequence[Attempt]) -> Chart | None:
-    marks: dict[int, list[tuple[datetime, int]]] = {
-        attempt.pk: [(attempt.first_step_at, attempt.resumed_step or 0)]
+    marks: dict[int, list[tuple[datetime, int, int]]] = {
+        attempt.pk: [(attempt.first_step_at, attempt.run, attempt.resumed_step or 0)]
         for attempt in attempts
         if attempt.first_step_at
     }
     least_gap = span.length / MOST_COLUMNS
-    for attempt_id, at, step in StepSample.objects.filter(attempt__in=marks).values_list(
-        "attempt", "at", "step"
-    ):
+    samples = StepSample.objects.filter(attempt__in=marks)
+    for attempt_id, at, run, step in samples.values_list("attempt", "at", "run", "step"):
         if at - marks[attempt_id][-1][0] >= least_gap:
-            marks[attempt_id].append((at, step))
+            marks[attempt_id].append((at, run, step))
     rates: list[Sample] = []
     for attempt in attempts:
-        for (began, first), (ended, last) in pairwise(marks.get(attempt.pk, [])):
-            rates.append((began, [(last - first) / (ended - began).total_seconds()]))
+        for (began, run, first), (ended, next_run, last) in pairwise(marks.get(attempt.pk, [])):
+            if run == next_run:  # steps start again in each
+                rates.append((began, [(last - first) / (ended - began).total_seconds()]))
         if rates and attempt.stopping_at:
             rates.append((max(attempt.stopping_at, rates[-1][0]), [0]))
     return stacked(span, {"Steps a second": "training"}, rates)

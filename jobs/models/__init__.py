@@ -3,5 +3,17 @@ from jobs.models.event import Event
 from jobs.models.job import Dependency, Job, Role
 from jobs.models.queue import Queue
 from jobs.models.secret import Secret
+from jobs.models.sizes import SizeLimit
 
-__all__ = ["Attempt", "Dependency", "Event", "Job", "Queue", "Replica", "Role", "Secret", "Setback"]
+__all__ = [
+    "Attempt",
+    "Dependency",
+    "Event",
+    "Job",
+    "Queue",
+    "Replica",
+    "Role",
+    "Secret",
+    "Setback",
+    "SizeLimit",
+]

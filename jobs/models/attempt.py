@@ -54,10 +54,14 @@ class Attempt(models.Model):
         default=0, help_text="Workers that have failed since its last save."
     )
 
-    step_seconds = models.FloatField(null=True)
+    shown_saving = models.BooleanField(default=False, help_text="It has given evidence that it saves.")
+
     first_step_at = models.DateTimeField(null=True)
     sampled_at = models.DateTimeField(null=True)
+    run = models.BigIntegerField(default=1, help_text="Which of the job's training runs the steps are of.")
     step = models.BigIntegerField(null=True)
+    total_steps = models.BigIntegerField(null=True)
+    step_seconds = models.FloatField(null=True)
     resumed_step = models.BigIntegerField(null=True)
     checkpoint_step = models.BigIntegerField(null=True, help_text="The last step that this attempt saved.")
 
@@ -75,6 +79,10 @@ class Attempt(models.Model):
 
     def __str__(self) -> str:
         return f"attempt {self.number} of job {self.job_id}"
+
+    @property
+    def has_saved_further(self) -> bool:
+        return (self.checkpoint_step or 0) > (self.resumed_step or 0)
 
     @property
     def gang(self) -> Gang | None:

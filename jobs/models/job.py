@@ -11,6 +11,7 @@ from django.utils import timezone
 from jobs.frameworks import FRAMEWORKS, Framework
 from jobs.gang import ArrayPlace
 from jobs.models.queue import Queue
+from jobs.models.sizes import SizeLimit
 from jobs.spec.schema import JobSpec
 from jobs.states import LIVE_JOB_STATES, Goal, JobState
 
@@ -103,17 +104,27 @@ class Job(models.Model):
     attempt_count = models.PositiveIntegerField(default=0)
     failures = models.PositiveIntegerField(default=0, help_text="Attempts charged to `retries`.")
     run_seconds = models.FloatField(default=0, help_text="Running time of the attempts that have ended.")
-    checkpoint_step = models.BigIntegerField(null=True)
     save_seconds = models.FloatField(default=0, help_text="The longest that it has needed to save and exit.")
     pool = models.CharField(max_length=128, blank=True, help_text="Where it must resume.")
     store = models.CharField(max_length=32, blank=True, help_text="The store that holds its checkpoints.")
+
+    # What its runtime last said, of the furthest of its training runs.
+    run = models.BigIntegerField(default=1, help_text="Which of its training runs the steps are of.")
+    step = models.BigIntegerField(null=True)
+    total_steps = models.BigIntegerField(null=True)
+    checkpoint_step = models.BigIntegerField(null=True)
+    metrics = models.JSONField(default=dict, help_text="The latest value of each that it has logged.")
+    save_error = models.TextField(blank=True, help_text="Why its latest save failed, until one succeeds.")
+    size_limit_json = models.JSONField(null=True)
+
+    shown_saving = models.BooleanField(default=False, help_text="Some attempt gave evidence that it saves.")
+    lost_work = models.TextField(blank=True, help_text="What a stop cost it, until it saves on a notice.")
 
     # What the scheduler remembers of it; scheduler.core.JobView says what each means.
     placed_at = models.DateTimeField(null=True)
     gpu_seconds = models.FloatField(default=0)
     restart_cost = models.FloatField(null=True)
     speeds = models.JSONField(default=dict, help_text="By size: as declared, else as measured.")
-    missed_save = models.BooleanField(default=False)
     target = models.PositiveIntegerField(null=True)
     beneficiary = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
     yielded_at = models.DateTimeField(null=True, help_text="When it gave way to `beneficiary`.")
@@ -157,6 +168,14 @@ class Job(models.Model):
         return FRAMEWORKS[self.spec.framework]
 
     @property
+    def size_limit(self) -> SizeLimit | None:
+        return SizeLimit(**self.size_limit_json) if self.size_limit_json else None
+
+    @property
+    def is_known_to_save(self) -> bool:
+        return self.shown_saving and not (self.lost_work or self.save_error)
+
+    @property
     def folder(self) -> str:
         """Its name in a store, which may outlive this database and its ids."""
         return f"{self.pk}-{self.key[:8]}"
@@ -174,6 +193,11 @@ class Job(models.Model):
         if self.array is None or self.array_index is None:
             return None
         return ArrayPlace(self.array.pk, self.array_index, self.array.array_size or 0)
+
+    def works_with(self, size: int, role: str) -> bool:
+        """As far as its runtime has said. If no size works, it starts all the same, and fails saying so."""
+        limit = self.size_limit
+        return limit is None or limit.role != role or size in limit.sizes or not limit.sizes
 
     def due_from(self, start: datetime) -> datetime | None:
         """The end of its deadline, whose clock stops while it is suspended and then starts afresh."""

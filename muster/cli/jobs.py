@@ -1,6 +1,6 @@
 """Looking at jobs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -20,7 +20,9 @@ from muster.cli.output import (
 )
 from muster.client import FINAL_STATES, LIVE_STATES, Client
 from muster.errors import MusterError
+from muster.objects import Attempt, Job
 from muster.terminal import colours_only, one_line
+from muster.units import about_number
 
 RECENT = 10
 _PARTS = ("allocated", "training", "startup", "saving", "redone", "hung", "unknown")
@@ -84,16 +86,15 @@ def status(
     )
     if current["array_size"]:
         print(f"It is an array; `muster ps --array {job}` lists its members.")
+    for line in _facts(current):
+        print(one_line(line))
     if goodput := next((percent(row["goodput"]) for row in client.usage("job", job=job)), None):
         print(f"Goodput: {goodput}")
     for warning in current["warnings"]:
         print(f"Warning: {one_line(warning)}")
     if attempts := client.attempts(job):
         print()
-        print_table(
-            ("ATTEMPT", "OUTCOME", "SIZE", "TIME", "RESUMED", "STEP", "SAVED", "REASON"),
-            list(map(_attempt_row, attempts)),
-        )
+        _print_attempts(attempts)
         print()
         print_table(
             ("REPLICA", "STATE", "NODE", "ADDRESS", "EXIT", "DEVICES"),
@@ -106,14 +107,33 @@ def status(
             print(f"  {one_line(line)}")
 
 
-def _attempt_row(attempt: Mapping[str, Any]) -> tuple[object, ...]:
-    return (
-        attempt["number"],
-        attempt["outcome"] or attempt["state"],
-        len(attempt["replicas"]),
-        elapsed(attempt["created_at"], attempt["ended_at"]),
-        *(attempt[name] for name in ("resumed_step", "step", "checkpoint_step", "reason")),
-    )
+def _facts(job: Job) -> Iterator[str]:
+    if job["step"] is not None:
+        total = f" of {job['total_steps']:,}" if job["total_steps"] else ""
+        run = f" in run {job['run']:,}" if job["run"] > 1 else ""
+        saved = "" if job["checkpoint_step"] is None else f", saved at {job['checkpoint_step']:,}"
+        yield f"Step: {job['step']:,}{total}{run}{saved}"
+    if metrics := sorted(job["metrics"].items()):
+        yield f"Metrics: {', '.join(f'{name} {about_number(value)}' for name, value in metrics)}"
+    if job["size_reason"] and job["size_reason"] not in job["warnings"]:
+        yield f"Sizes: {job['size_reason']}"
+
+
+def _print_attempts(attempts: Sequence[Attempt]) -> None:
+    has_runs = any(attempt["run"] > 1 for attempt in attempts)
+    rows = [
+        (
+            attempt["number"],
+            attempt["outcome"] or attempt["state"],
+            len(attempt["replicas"]),
+            elapsed(attempt["created_at"], attempt["ended_at"]),
+            *([attempt["run"]] if has_runs else []),
+            *(attempt["resumed_step"], attempt["step"], attempt["checkpoint_step"], attempt["reason"]),
+        )
+        for attempt in attempts
+    ]
+    run = ["RUN"] if has_runs else []
+    print_table(("ATTEMPT", "OUTCOME", "SIZE", "TIME", *run, "RESUMED", "STEP", "SAVED", "REASON"), rows)
 
 
 def _replica_row(replica: Mapping[str, Any]) -> tuple[object, ...]:

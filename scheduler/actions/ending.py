@@ -14,6 +14,7 @@ from scheduler.actions.placing import bank_service
 from scheduler.actions.quarantine import weigh_attempt
 from scheduler.models import Preemption, PreemptionCause
 from scheduler.recovery import next_step
+from scheduler.trust import lost_work
 from scheduler.verdict import conclude
 from scheduler.wakeups import wake_cycle
 
@@ -34,7 +35,7 @@ def end_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica], *, acto
         reason=verdict.reason,
         setback=verdict.setback or "",
         first_failure=verdict.culprit,
-        progressed=_progressed(attempt, verdict.outcome, ran),
+        progressed=_progressed(job, attempt, verdict.outcome, ran),
         ended_at=now,
     )
     message = f"Attempt {attempt.number} ended as {verdict.outcome}. {verdict.reason}"
@@ -46,10 +47,10 @@ def end_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica], *, acto
     job.run_seconds += ran
     job.failures += verdict.setback == Setback.FAILURE
     job.save_seconds = max(job.save_seconds, _time_taken_to_save(job, attempt, replicas))
-    if not attempt.setback and any(replica.signalled for replica in replicas):
-        unsaved = attempt.checkpoint_step is None or attempt.checkpoint_step != attempt.step
-        job.missed_save = unsaved and any(replica.killed for replica in replicas)
-    save(job, "run_seconds", "failures", "save_seconds", "missed_save")
+    if (loss := lost_work(job, attempt, replicas)) and loss != job.lost_work:
+        record("job.lost_work", loss, actor=actor, job=job)
+    job.lost_work = loss
+    save(job, "run_seconds", "failures", "save_seconds", "lost_work")
     step = next_step(job, attempt, now)
     move(job, step.state, reason=step.reason, **step.fields)
     record(f"job.{step.state}", step.reason, actor=actor, job=job)
@@ -57,10 +58,15 @@ def end_attempt(job: Job, attempt: Attempt, replicas: Sequence[Replica], *, acto
     wake_cycle()
 
 
-def _progressed(attempt: Attempt, outcome: Outcome, ran: float) -> bool:
+def _progressed(job: Job, attempt: Attempt, outcome: Outcome, ran: float) -> bool:
     if attempt.step is None:
         return ran >= PRESUMED_PROGRESS_SECONDS and outcome != Outcome.HUNG
-    return (attempt.checkpoint_step or 0) > (attempt.resumed_step or 0)
+    if attempt.progressed or attempt.has_saved_further:
+        return True
+    # A short run may begin and end between two reports.
+    return (
+        attempt.run > 1 and not job.attempts.filter(number__lt=attempt.number, run__gte=attempt.run).exists()
+    )
 
 
 def _time_taken_to_save(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> float:

@@ -102,6 +102,8 @@ def scale(job_id: int, replicas: int | None, *, role_name: str | None = None, ac
                 else f"{role.min} to {role.max}"
             )
             raise SpecError({"replicas": f"{replicas} is out of range; the spec allows {role} {allowed}"})
+        if replicas is not None and (limit := job.size_limit) and not job.works_with(replicas, role.name):
+            raise SpecError({"replicas": f"{replicas} will not do. {limit.explanation}"})
         role.pinned = replicas is not None
         role.count = job.spec.roles[role.name].replicas.count if replicas is None else replicas
         if not job.spec.wait_for_nodes and (why := why_it_never_fits(job, roles)):

@@ -135,7 +135,7 @@ def _in_rank_order(job: Job, slots: Sequence[Slot]) -> list[Slot]:
     sizes = Counter(slot.role for slot in slots)
     for role in roles:
         low, high = (role.count, role.count) if role.pinned else (role.min, role.max)
-        if not low <= sizes[role.name] <= high:
+        if not (low <= sizes[role.name] <= high and job.works_with(sizes[role.name], role.name)):
             raise Conflict(f"{job} no longer allows {counted(sizes[role.name], role.name)}")
     order = [role.name for role in roles]
     return sorted(slots, key=lambda slot: (order.index(slot.role), slot.index))

@@ -26,6 +26,7 @@ _WHY = {
 
 def evict(stop: Stop, *, actor: Actor) -> None:
     with _giving_way(stop.job, stop.beneficiary) as (job, attempt):
+        _require_safe(job, attempt, stop.cause)
         reason = f"Preempted for job {stop.beneficiary}, {_WHY[stop.cause]}."
         interrupt(
             job, attempt, PreemptionCause(stop.cause.value), reason, actor=actor, beneficiary=stop.beneficiary
@@ -39,6 +40,10 @@ def resize(order: Resize, *, actor: Actor) -> None:
             role.pinned and role.count != order.replicas and not job.resizes_in_place
         ):
             raise Conflict(f"{job} is no longer free to change size")
+        if not job.works_with(order.replicas, order.role):
+            raise Conflict(f"{job} no longer allows {counted(order.replicas, order.role)}")
+        if not job.resizes_in_place:
+            _require_safe(job, attempt, order.cause)
         gang = attempt.replicas.filter(role=order.role, retired=False, state__in=LIVE_REPLICA_STATES)
         size = gang.count()
         change = "Growing" if order.replicas > size else "Shrinking"
@@ -81,6 +86,12 @@ def restart_at(
         job.target = size
         job.save(update_fields=["target"])
         interrupt(job, attempt, cause, reason, actor=actor, outcome=Outcome.RESIZED, beneficiary=beneficiary)
+
+
+def _require_safe(job: Job, attempt: Attempt, cause: StopCause | None) -> None:
+    """A stop by choice is called off if, since the snapshot, it has come to cost the job work."""
+    if cause in (None, StopCause.FAIRNESS) and (attempt.winding_down or not job.is_known_to_save):
+        raise Conflict(f"{job} can no longer be trusted to save")
 
 
 @contextmanager

@@ -3,7 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from scheduler.core.model import WHOLE_GPU, JobView, NodeView, Phase, Plan, Resize, Slot, Snapshot, count_role
+from scheduler.core.model import (
+    WHOLE_GPU,
+    JobView,
+    NodeView,
+    Phase,
+    Plan,
+    Resize,
+    Slot,
+    Snapshot,
+    StopCause,
+    count_role,
+)
 from scheduler.core.transitions import apply, finish_stops
 
 Jobs = Mapping[int, JobView]
@@ -107,6 +118,12 @@ def _plan_faults(snapshot: Snapshot, plan: Plan, jobs: Jobs, nodes: Nodes) -> It
     )
     for resize in plan.resizes:
         yield from _resize_faults(jobs[resize.job], resize)
+    restarts: list[tuple[int, StopCause | None]] = [(stop.job, stop.cause) for stop in plan.stops]
+    restarts += [(each.job, each.cause) for each in plan.resizes if not jobs[each.job].resizes_in_place]
+    for job_id, cause in restarts:
+        job = jobs[job_id]
+        if cause in (None, StopCause.FAIRNESS) and (job.may_lose_work or not job.checkpoints):
+            yield f"job {job_id} may lose work, yet is restarted by choice"
 
     # What every job will hold once the stops are over must be whole, and fit too.
     outcome = {

@@ -1,8 +1,8 @@
 """What a policy sees (a snapshot) and what it answers (a plan). Times are seconds on the caller's clock."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from scheduler.core.affinity import Affinity, matches
@@ -116,6 +116,13 @@ class RoleView:
             return self.sizes
         return range(self.min, self.max + 1)
 
+    def limited_to(self, sizes: Collection[int]) -> "RoleView":
+        """The role with only those of its sizes that are among these; unchanged if none is."""
+        allowed = self.allowed_sizes
+        if not (kept := tuple(size for size in sorted(sizes) if size in allowed)):
+            return self
+        return replace(self, min=kept[0], max=kept[-1], count=nearest(kept, self.count), sizes=kept)
+
 
 class Phase(StrEnum):
     WAITING = "waiting"
@@ -166,8 +173,8 @@ class JobView:
     restart_cost: float | None = None
     # Declared, else learned; None before anything is known.
     speed: SpeedCurve | None = None
-    # It was killed before it could save, and has not checkpointed since.
-    missed_save: bool = False
+    # It claims `checkpoints`, but there is no evidence that it would save if stopped now.
+    may_lose_work: bool = False
 
     # Worked out from the rest, once, because every pass asks for them.
     elastic_role: RoleView | None = field(default=None, init=False, repr=False, compare=False)
@@ -270,6 +277,11 @@ class Plan:
     @property
     def acts(self) -> bool:
         return bool(self.starts or self.stops or self.resizes)
+
+
+def nearest(sizes: Sequence[int], wanted: int) -> int:
+    """The largest of some ascending sizes that is no more than the one wanted, else the smallest."""
+    return max((size for size in sizes if size <= wanted), default=sizes[0])
 
 
 def count_role(slots: Sequence[Slot], role: RoleView) -> int:

@@ -34,7 +34,7 @@ class Reservation:
             f"is reserved for {wording.job_and_needs(self.job)} and is ahead of it"
         )
         if self.at == math.inf:
-            return f"{reserved}. A job that checkpoints could go first."
+            return f"{reserved}. A job that has shown that it saves could go first."
         return f"{reserved}. A job with a time limit under {wording.duration(self.at - now)} could go first."
 
 

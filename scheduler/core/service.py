@@ -32,7 +32,7 @@ def shielded_until(job: JobView, now: float, settings: Settings) -> float:
 
 def is_movable(job: JobView) -> bool:
     """Whether it can be trusted to save when stopped."""
-    return job.checkpoints and not job.missed_save
+    return job.checkpoints and not job.may_lose_work
 
 
 def is_resizable(job: JobView) -> bool:

@@ -24,6 +24,7 @@ class ClusterSample(models.Model):
 class StepSample(models.Model):
     attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="step_samples")
     at = models.DateTimeField()
+    run = models.BigIntegerField(default=1)
     step = models.BigIntegerField()
 
     class Meta:

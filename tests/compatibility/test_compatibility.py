@@ -58,4 +58,6 @@ def test_an_older_database_is_migrated_whole(path, tmp_path):
             ("preempted", 7),
             ("succeeded", None),
         ]
+        trained = client.job("trained")
+        assert (trained["run"], trained["step"], trained["lost_work"]) == (1, 7, "")
         assert (len(client.preemptions()), client.usage()[0]["name"]) == (1, "admin")

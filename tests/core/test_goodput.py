@@ -94,7 +94,7 @@ def test_a_wait_for_gpus_is_not_blamed_on_the_minimum_run_of_a_job_that_holds_no
     assert "minimum run" not in plan_for(nodes(1), whole_node(job(1, 8)), shielded, job(3)).reasons[3]
 
 
-@pytest.mark.parametrize("fields", [{}, {"checkpoints": True, "missed_save": True}])
+@pytest.mark.parametrize("fields", [{}, {"checkpoints": True, "may_lose_work": True}])
 def test_a_job_that_may_not_save_is_not_stopped_by_choice(fields):
     veteran = whole_node(job(1, 8, gpu_seconds=1e6, **fields))
     assert not plan_for(nodes(1), veteran, job(2)).acts

@@ -51,6 +51,15 @@ def test_a_bad_plan_is_caught(plan, fault):
         check_invariants(CLUSTER, plan)
 
 
+@pytest.mark.parametrize(
+    "plan", [Plan(stops=[Stop(1, StopCause.FAIRNESS, 2)]), Plan(resizes=[Resize(1, "worker", 4)])]
+)
+def test_a_restart_by_choice_of_a_job_that_may_lose_work_is_caught(plan):
+    doubted = running(job(1, (1, 4), checkpoints=True, may_lose_work=True), *on(0, [0, 1]))
+    with pytest.raises(InvariantError, match="job 1 may lose work"):
+        check_invariants(replace(CLUSTER, jobs=(doubted, job(2, 2))), plan)
+
+
 def test_a_policy_that_never_settles_is_caught():
     def restless(snapshot):
         waits = snapshot.jobs[1].phase is Phase.WAITING
@@ -75,6 +84,7 @@ def jobs(draw):
         sizes=draw(pick((), tuple(range(least, least + spare + 1, 2)))),
         gpu_models=draw(pick((), (), (), ("A100",))),
     )
+    workers = workers.limited_to(draw(pick((), (), (1, 2, 4, 8), (3,))))
     in_place = draw(pick(False, False, True))
     return job(
         0,
@@ -82,6 +92,7 @@ def jobs(draw):
         workers,
         resizes_in_place=in_place,
         checkpoints=draw(st.booleans()) or bool(spare and not in_place),
+        may_lose_work=draw(pick(False, False, False, True)),
         priority=draw(pick(0, 0, 0, 1, 2)),
         queue=draw(pick("a", "a", "b", "c")),
         owner=draw(pick("ada", "bo")),

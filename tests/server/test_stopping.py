@@ -177,7 +177,7 @@ def test_a_job_killed_at_its_deadline_gets_longer_only_if_it_was_saving(world, p
     job = world.start(checkpoints=True)
     jobs.preempt(job.pk, actor=world.actor)
     world.progress(world.replicas(job)[0], phase=phase, step=9)
-    assert world.finish_stop(job, 137, killed=True).missed_save
+    assert world.finish_stop(job, 137, killed=True).lost_work
     world.settle()
     jobs.preempt(job.pk, actor=world.actor)
     assert job.attempts.last().grace == grace

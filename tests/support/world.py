@@ -40,6 +40,7 @@ class ScriptedAgent:
         self.inventory = protocol.Inventory(pool=pool, store=store, nodes=[info])
         self.replicas, self.leaving, self.sequence, self.port = {}, None, 0, 7000
         self.responsive, self.readings = True, []
+        self.evidence = protocol.Evidence(catches_notice=True)  # of each replica that it starts
 
     @property
     def node(self):
@@ -86,7 +87,7 @@ class ScriptedAgent:
                     key=key, stage=Stage.HELD, registration=registration
                 )
             elif order.launch and self.replicas[key].stage == Stage.HELD:
-                self.change(key, stage=Stage.RUNNING, started_at=time.monotonic())
+                self.change(key, stage=Stage.RUNNING, started_at=time.monotonic(), evidence=self.evidence)
         self.report()
 
     def change(self, key, **fields):

@@ -21,10 +21,12 @@ from controlplane.dashboard.pages import Request, listed_job, page_of, understoo
 from controlplane.dashboard.timeline import timeline
 from controlplane.dashboard.views.job_list import first_members
 from controlplane.dashboard.views.preemptions import preemption_rows
+from jobs.cautions import cautions
 from jobs.launch import launch
 from jobs.logs import Log
 from jobs.models import Attempt, Job, Replica, Setback
 from jobs.states import JobState, ReplicaState
+from muster.units import about_number
 from scheduler import explain, ledger
 from scheduler.models import DeviceShare, Preemption
 from scheduler.outputs import list_outputs
@@ -69,6 +71,8 @@ def overview(request: Request, job_id: int) -> HttpResponse:
     context |= {
         "timeline": timeline(job, attempts),
         "usage": Breakdown.of(job.name, usage),
+        "cautions": cautions(job),
+        "metrics": [(name, about_number(value)) for name, value in sorted(job.metrics.items())],
         "first_failure": _first_failure(job),
         "preemptions": preemption_rows(preemptions[:MOST_ATTEMPTS], request.user),
     }
@@ -175,10 +179,9 @@ def replica_context(request: Request, attempt: Attempt | None) -> dict[str, Any]
 def _pace(job: Job, attempts: list[Attempt]) -> dict[str, Any]:
     live = attempts[-1] if attempts and not attempts[-1].ended_at else None
     running = (timezone.now() - live.released_at).total_seconds() if live and live.released_at else 0
-    stepping = [attempt for attempt in attempts if attempt.step is not None]
-    step_seconds = next((attempt.step_seconds for attempt in stepping[::-1] if attempt.step_seconds), None)
+    of_this_run = [attempt for attempt in attempts[::-1] if attempt.run == job.run]
+    step_seconds = next((attempt.step_seconds for attempt in of_this_run if attempt.step_seconds), None)
     return {
-        "step": stepping[-1].step if stepping else None,
         "step_seconds": step_seconds,
         "steps_a_second": step_seconds and 1 / step_seconds,
         "running_seconds": job.run_seconds + running,

@@ -116,7 +116,7 @@ class Victims:
             key=lambda job: (
                 job.priority,
                 not job.resizes_in_place,
-                job.missed_save,
+                job.may_lose_work,
                 -service.gpu_seconds(job, now),
             ),
         )

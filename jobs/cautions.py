@@ -1,0 +1,35 @@
+"""What a job's owner must be told about its saves and its size."""
+
+from collections.abc import Iterator
+
+from jobs.models import Job
+from jobs.states import JobState
+
+_LEFT_ALONE = "Muster does not restart it to resize it or to share its GPUs"
+
+
+def cautions(job: Job) -> list[str]:
+    return list(_cautions(job))
+
+
+def _cautions(job: Job) -> Iterator[str]:
+    if job.save_error and job.state != JobState.SUCCEEDED:
+        until = "" if job.is_final else f" Until one succeeds, {_LEFT_ALONE}."
+        yield f"Its latest save failed: {job.save_error.rstrip('.')}.{until}"
+    if (limit := job.size_limit) and limit.refused and not job.is_final:
+        yield limit.explanation
+    if job.lost_work:
+        yield job.lost_work if job.is_final else f"{job.lost_work} So {_LEFT_ALONE}. {_remedy(job)}"
+    elif job.checkpoints and job.started_at and not (job.shown_saving or job.is_final or job.is_array):
+        doubt = "It has `checkpoints`, but has shown no sign yet that it saves."
+        yield f"{doubt} So {_LEFT_ALONE}. {_remedy(job)}"
+
+
+def _remedy(job: Job) -> str:
+    signal = job.spec.termination.signal
+    if job.shown_saving:
+        return f"Check that it saves on {signal}, and that `termination.grace` is long enough."
+    return (
+        "A Hugging Face, Lightning or Keras trainer saves by itself, once training has begun. "
+        f"A loop of your own must use `muster_runtime`, or catch {signal} and save."
+    )

@@ -1,0 +1,60 @@
+"""The sizes at which a job's result stays the same. Its runtime counts processes, and Muster replicas."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from jobs.frameworks import FRAMEWORKS
+from jobs.models import SizeLimit
+from jobs.spec.schema import JobSpec
+from muster.protocol import Progress
+from scheduler.core import WHOLE_GPU
+
+
+def revised_limit(
+    held: SizeLimit | None, spec: JobSpec, gang: Mapping[str, int], progress: Progress
+) -> SizeLimit | None:
+    """The limit after a report from a gang with this many replicas of each role. None is no limit."""
+    if not spec.fixed_batch:
+        return None
+    role = spec.elastic_role or max(gang, key=gang.__getitem__)
+    sizes, reason = _sizes(spec, gang, role, progress), (progress.size_reason or "").rstrip(".")
+    if sizes is not None and progress.restart_reason and gang[role] not in sizes:
+        reason = reason or progress.restart_reason.rstrip(".")
+        return SizeLimit(role, sizes, reason, progress.run, refused=gang[role])
+    # A job that resumes passes through its finished runs, which say nothing about the one that is left.
+    if held and (progress.run == held.run or not progress.has_stepped):
+        if sizes is None or progress.run < held.run:
+            return held
+        # Back at its old size, it cannot see what went wrong at the other.
+        if held.refused and progress.run == held.run:
+            return held._replace(sizes=[size for size in held.sizes if size in sizes] or held.sizes)
+    if sizes is None or len(sizes) == len(_declared(spec, role)):
+        return None
+    return SizeLimit(role, sizes, reason, progress.run)
+
+
+def _declared(spec: JobSpec, role: str) -> Sequence[int]:
+    replicas = spec.roles[role].replicas
+    return replicas.sizes or range(replicas.min, replicas.max + 1)
+
+
+def _sizes(spec: JobSpec, gang: Mapping[str, int], role: str, progress: Progress) -> list[int] | None:
+    world, worlds = progress.world_size, progress.world_sizes
+    if worlds is None or not world or world < gang[role]:  # then its replicas train apart
+        return None
+    for processes in _layouts(spec, gang, role, world):
+        if processes[role] and world == sum(gang[name] * each for name, each in processes.items()):
+            others = world - gang[role] * processes[role]
+            counts = [divmod(each - others, processes[role]) for each in sorted(set(worlds))]
+            declared = _declared(spec, role)
+            return [count for count, left_over in counts if not left_over and count in declared]
+    return [gang[role]] if world in worlds else []
+
+
+def _layouts(spec: JobSpec, gang: Mapping[str, int], role: str, world: int) -> Iterator[dict[str, int]]:
+    """How many training processes a replica of each role may have, the likeliest first."""
+    training = FRAMEWORKS[spec.framework].training_roles(spec)
+    if role in training:
+        trainers = [name for name in gang if name in training]
+        yield {name: -(-(spec.roles[name].resources.gpu or 0) // WHOLE_GPU) for name in trainers}
+        yield dict.fromkeys(trainers, world // sum(gang[name] for name in trainers))
+    yield {role: world // gang[role]}
