@@ -2,10 +2,8 @@
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from muster_runtime.batches import BatchSplit as BatchSplit
-    from muster_runtime.batches import split_batch as split_batch
-    from muster_runtime.checkpoints import Checkpoint as Checkpoint
-    from muster_runtime.checkpoints import latest_checkpoint as latest_checkpoint
+    from muster_runtime.checkpoints.latest import latest_checkpoint as latest_checkpoint
+    from muster_runtime.checkpoints.markers import Checkpoint as Checkpoint
     from muster_runtime.errors import AgreementError as AgreementError
     from muster_runtime.errors import CheckpointError as CheckpointError
     from muster_runtime.errors import MusterError as MusterError
@@ -13,13 +11,15 @@ if TYPE_CHECKING:
     from muster_runtime.errors import SupersededError as SupersededError
     from muster_runtime.handler import WorkerPreemptionHandler as WorkerPreemptionHandler
     from muster_runtime.platforms import Notice as Notice
+    from muster_runtime.split import BatchSplit as BatchSplit
+    from muster_runtime.split import split_batch as split_batch
     from muster_runtime.termination import TerminationConfig as TerminationConfig
     from muster_runtime.tracking import remember as remember
 
 _MODULES = {
     "AgreementError": "errors",
-    "BatchSplit": "batches",
-    "Checkpoint": "checkpoints",
+    "BatchSplit": "split",
+    "Checkpoint": "checkpoints.markers",
     "CheckpointError": "errors",
     "MusterError": "errors",
     "Notice": "platforms",
@@ -27,9 +27,9 @@ _MODULES = {
     "SupersededError": "errors",
     "TerminationConfig": "termination",
     "WorkerPreemptionHandler": "handler",
-    "latest_checkpoint": "checkpoints",
+    "latest_checkpoint": "checkpoints.latest",
     "remember": "tracking",
-    "split_batch": "batches",
+    "split_batch": "split",
 }
 __all__ = list(_MODULES)
 
@@ -40,4 +40,5 @@ def __getattr__(name: str) -> object:
 
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]

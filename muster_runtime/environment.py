@@ -69,6 +69,10 @@ def _checked_place(rank: int | None, world_size: int | None, rank_name: str, siz
     return Place(rank, world_size, os.environ.get("MASTER_ADDR"))
 
 
+def in_muster() -> bool:
+    return bool(os.environ.get("MUSTER_JOB"))
+
+
 def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 

@@ -35,3 +35,11 @@ def describe(error: BaseException) -> str:
     """The exception in a few lines, short enough for a message or a report."""
     text = str(error)
     return f"{type(error).__name__}: {text[:2000]}" if text else type(error).__name__
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The exception, and those that led to it."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    return chain

@@ -25,7 +25,7 @@ class FrameBuffer:
     """Reassembles frames from a stream that may be cut anywhere."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._data = bytearray()
 
     def feed(self, data: bytes) -> None:
@@ -34,7 +34,7 @@ class FrameBuffer:
     def take(self) -> bytes | None:
         if len(self._data) < HEADER.size:
             return None
-        end = HEADER.size + _length(self._data, self._limit)
+        end = HEADER.size + _length(self._data, self.limit)
         if len(self._data) < end:
             return None
         payload = bytes(self._data[HEADER.size : end])

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
+from muster_runtime import hooks
 from muster_runtime.agreement.coordinator import Coordinator
 from muster_runtime.agreement.member import Member
-from muster_runtime.agreement.messages import MAX_MESSAGE_BYTES, Message
+from muster_runtime.agreement.messages import MAX_HELLO_BYTES, Message
+from muster_runtime.agreement.opening import Claim
+from muster_runtime.agreement.timing import Every
 from muster_runtime.agreement.venue import Venue
-from muster_runtime.checkpoints import CheckpointWriter, sync_tree
-from muster_runtime.environment import Place, first_in_replica, number_from_environment
-from muster_runtime.errors import AgreementError, MusterError
+from muster_runtime.checkpoints.checksums import checksum
+from muster_runtime.checkpoints.trial import may_be_the_checkpoints_fault
+from muster_runtime.environment import Place, in_muster
+from muster_runtime.errors import AgreementError, CheckpointError, MusterError, describe
 from muster_runtime.hub import Hub
 from muster_runtime.platforms import Notice
 from muster_runtime.progress import Progress
+from muster_runtime.runs.identity import identify_run
+from muster_runtime.saving import Saver
+from muster_runtime.sizes import SizeLimit, batch_is_fixed
 
 logger = logging.getLogger(__name__)
 
@@ -31,26 +36,46 @@ class Plan:
     save: Callable[[Path], object]
     restore: Callable[[Path], object]
     checkpoint_dir: Path
-    checkpoint_every: int | timedelta | None
+    checkpoint_every: Every
     total_steps: int | None
     keep: int
     startup_timeout: float
+    restores_later: bool  # `restore` only notes the checkpoint, for a trainer to load
+    never_fails: bool  # a save that cannot be made is given up, since the script did not ask for it
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The checkpoint that this attempt goes on from."""
+
+    directory: Path
+    world_size: int
+    inherited: bool  # another job wrote it, or release 0.1
+    facts: dict[str, Any]
 
 
 class Gang:
-    """A trainer's part. `start` and `save` return whether the process should go on."""
+    """A trainer's part. Methods that return a bool say whether the process should go on."""
+
+    _saver: Saver
 
     def __init__(self, plan: Plan, place: Place, progress: Progress) -> None:
+        # Saved from rank 0 with each checkpoint: its total, the sizes that it can resume at, and whatever
+        # the trainers and `batches` add.
+        self.facts: dict[str, Any] = {"total_steps": plan.total_steps}
+        self.resumed: Resumed | None = None
+        self.first_replicas = 0
         self._plan = plan
         self._place = place
         self._progress = progress
         self._venue = Venue(place, plan.checkpoint_dir)
         self._every_steps = plan.checkpoint_every if isinstance(plan.checkpoint_every, int) else None
+        self._coordinator: Coordinator | None = None
         self._hub: Hub | None = None
         self._member: Member | None = None
         self._joining = threading.Lock()
         self._early_notice: Notice | None = None
-        self._warned = False
+        self._restoring = self._on_trial = False
 
     @property
     def failure(self) -> MusterError | None:
@@ -61,27 +86,74 @@ class Gang:
         if not self._connect():
             return False
         assert self._member
-        settings = {
-            "total_steps": self._plan.total_steps,
-            "checkpoint_every": str(self._plan.checkpoint_every),
-        }
-        chosen = self._meet_at_start({"point": "joined", **settings})
+        plan = self._plan
+        where = {"total_steps": plan.total_steps, "checkpoint_every": str(plan.checkpoint_every)}
+        chosen = self._meet_at_start({"point": "joined", **where}, seeded=hooks.seeded)
         self._venue.withdraw()
+        while chosen and "pieces" in chosen:
+            sums = [checksum(plan.checkpoint_dir / chosen["folder"], piece) for piece in chosen["pieces"]]
+            chosen = self._meet_at_start({"point": "summed"}, sums=sums)
         if chosen is None:
             return False
-        if "folder" in chosen:
-            logger.info("Resuming from step %d", chosen["step"])
-            self._plan.restore(self._plan.checkpoint_dir / chosen["folder"])
-            self._progress.restored(chosen["step"])
-            self._member.resume_from(chosen["step"])
-        release = self._meet_at_start({"point": "restored"})
+        self._progress.run, self.first_replicas = chosen["run"], chosen["first_replicas"]
+        if "folder" in chosen and not self._resume(chosen):
+            return False
+        release = self._meet_at_start({"point": "ready"})
         return release is not None and not release["exit"]
+
+    def _resume(self, chosen: Message) -> bool:
+        assert self._member
+        directory = self._plan.checkpoint_dir / chosen["folder"]
+        self.resumed = Resumed(directory, chosen["world_size"], chosen["inherited"], chosen["facts"])
+        if limit := self._limit_broken(self.resumed):
+            return self.go_back(limit)
+        logger.info("Resuming from step %d", chosen["step"])
+        self._restoring, self._on_trial = True, chosen["on_trial"]
+        self._plan.restore(directory)
+        self._progress.restored(chosen["step"])
+        self._member.resume_from(chosen["step"])
+        return self._plan.restores_later or self.restored()
+
+    def _limit_broken(self, resumed: Resumed) -> SizeLimit | None:
+        old, new = resumed.world_size, self._place.world_size
+        if old == new or resumed.inherited or not batch_is_fixed():
+            return None
+        if (limit := resumed.facts.get("limit")) and new not in limit[0]:
+            return SizeLimit(*limit)
+        before, now = resumed.facts.get("total_steps"), self._plan.total_steps
+        if None in (before, now) or before == now:
+            return None
+        return SizeLimit([old], f"its total_steps is {before} at world size {old}, but {now} at {new}")
+
+    def restored(self) -> bool:
+        was_restoring, self._restoring = self._restoring, False
+        return (
+            not (was_restoring and self._on_trial) or self._meet_at_start({"point": "restored"}) is not None
+        )
+
+    def blame_script(self) -> None:
+        """The error that follows is not the checkpoint's, so no older one is to be tried."""
+        self._restoring = False
+
+    def declare(self, settings: Message, data: Message) -> Message | None:
+        """Returns what the ranks have declared between them."""
+        self._saver.join()
+        return self._meet_at_start({"point": "declared"}, settings=settings, data=data)
+
+    def go_back(self, limit: SizeLimit) -> bool:
+        assert self._member
+        reason = (
+            f"it would not give the same result at world size {self._place.world_size}, as {limit.reason}"
+        )
+        if not in_muster():
+            raise CheckpointError(f"cannot resume: {reason}. Set MUSTER_FIXED_BATCH=off to go on regardless")
+        self._member.ask_for_restart(reason, limit)
+        return False
 
     def _connect(self) -> bool:
         if self._place.hosts_agreement:
-            self._hub = Hub(
-                self._coordinator(), self._venue.open(), limit=MAX_MESSAGE_BYTES, name="muster-host"
-            )
+            self._coordinator = self._new_coordinator()
+            self._hub = Hub(self._coordinator, self._venue.open(), limit=MAX_HELLO_BYTES, name="muster-host")
             sock = self._hub.connect_locally()
             self._hub.start()
             host_rank = self._venue.greet(sock, self._venue.token)
@@ -91,26 +163,27 @@ class Gang:
             return False
         with self._joining:
             self._member = Member(sock, host_rank, self._progress)
+            self._saver = Saver(self._plan.save, self._plan.checkpoint_dir, self._member, self._progress)
             if self._early_notice:
                 self._member.give_notice(self._early_notice)
         return True
 
-    def _coordinator(self) -> Coordinator:
-        plan, period = self._plan, self._plan.checkpoint_every
-        job, attempt = os.environ.get("MUSTER_JOB", ""), number_from_environment("MUSTER_ATTEMPT", int, 0)
+    def _new_coordinator(self) -> Coordinator:
+        plan, place = self._plan, self._place
+        identity = identify_run(alone=place.world_size == 1) if in_muster() else None
         return Coordinator(
-            CheckpointWriter(plan.checkpoint_dir, job=job, attempt=attempt, keep=plan.keep),
-            rank=self._place.rank,
-            world_size=self._place.world_size,
+            Claim(plan.checkpoint_dir, identity, plan.keep),
+            rank=place.rank,
+            world_size=place.world_size,
             token=self._venue.token,
             startup_seconds=plan.startup_timeout,
-            period_seconds=period.total_seconds() if isinstance(period, timedelta) else None,
+            every=plan.checkpoint_every,
         )
 
-    def _meet_at_start(self, where: Message) -> Message | None:
+    def _meet_at_start(self, where: Message, **details: object) -> Message | None:
         assert self._member
-        release = self._member.meet(where)
-        if release is None and self._progress.notice is None:
+        release = self._member.meet(where, **details)
+        if release is None and self._progress.notice is None and self._progress.restart_reason is None:
             raise AgreementError(f"training cannot start: {self._member.ended_because}")
         return release
 
@@ -128,42 +201,34 @@ class Gang:
 
     def must_halt(self) -> bool:
         assert self._member
-        return self._member.must_halt() and self._progress.is_saved
+        if not self._member.must_halt():
+            return self._progress.restart_reason is not None
+        self._saver.join()
+        return self._progress.is_saved
 
-    def save(self, *, last: bool = False) -> bool:
-        assert self._member
-        progress, step = self._progress, self._progress.step
-        if progress.is_saved:
-            return True
-        where = {"point": "begin", "step": step}
-        begun = self._member.meet(where, last=last, step_seconds=progress.slowest_recent_step)
-        outcome = self._write(self._plan.checkpoint_dir / begun["folder"], step) if begun else None
-        if outcome is None and not self._warned:
-            logger.warning("No checkpoint from step %d on: %s", step, self._member.ended_because)
-            self._warned = True
-        return not (outcome and outcome["exit"])
+    def save(self, *, required: bool, last: bool = False, needless: bool = False) -> bool:
+        """A save that every rank calls `needless` is left out, unless a notice has come."""
+        facts = self.facts if self._place.rank == 0 else {}
+        outcome = self._saver.save(facts, required=required, last=last, needless=needless)
+        if outcome.get("final") and not self._plan.never_fails:
+            self._saver.raise_fault(outcome["fault"])
+        return not outcome.get("exit") and self._progress.restart_reason is None
 
-    def _write(self, directory: Path, step: int) -> Message | None:
-        assert self._member
-        with self._progress.saving():
-            # A network file system may not show this machine the host's new folder yet.
-            directory.mkdir(parents=True, exist_ok=True)
-            self._plan.save(directory)
-            if not self._member.meet({"point": "written", "step": step}):
-                return None
-            if first_in_replica():
-                sync_tree(directory)
-            outcome = self._member.meet({"point": "synced", "step": step})
-            if outcome:
-                self._progress.committed()
-            return outcome
-
-    def report_error(self, message: str) -> MusterError | None:
+    def report_error(self, error: BaseException) -> MusterError | None:
         """Tells the other ranks, and returns the failure that came first if it is not this one."""
-        return self._member.report_error(message) if self._member else None
+        if not self._member:
+            return None
+        of_checkpoint = self._restoring and may_be_the_checkpoints_fault(error)
+        return self._member.report_error(describe(error), of_checkpoint=of_checkpoint)
+
+    def record_finish(self) -> None:
+        if self._coordinator:
+            self._coordinator.record_finish()
 
     def leave(self) -> None:
         if self._member:
+            if self._progress.error is None and self._progress.restart_reason is None:
+                self._saver.join()
             self._member.leave()
         if self._hub:
             self._venue.withdraw()
@@ -176,9 +241,10 @@ class Bystander:
     It never touches the checkpoints: restoring in a late worker would roll shared parameters back.
     """
 
-    failure = None
+    failure = resumed = None
 
     def __init__(self) -> None:
+        self.facts: dict[str, Any] = {}
         self._noticed = False
 
     def start(self) -> bool:
@@ -193,11 +259,14 @@ class Bystander:
     def must_halt(self) -> bool:
         return self._noticed
 
-    def save(self, *, last: bool = False) -> bool:
+    def save(self, *, required: bool, last: bool = False, needless: bool = False) -> bool:
         return not self._noticed
 
-    def report_error(self, message: str) -> MusterError | None:
+    def report_error(self, error: BaseException) -> MusterError | None:
         return None
+
+    def record_finish(self) -> None:
+        pass
 
     def leave(self) -> None:
         pass

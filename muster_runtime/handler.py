@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import atexit
+import json
 import logging
 import os
 import sys
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Iterator, NoReturn, TypeVar
+from typing import Any, Callable, ClassVar, ContextManager, Iterable, Iterator, Mapping, NoReturn, TypeVar
 
-from muster_runtime.environment import find_place
-from muster_runtime.errors import MusterError, describe
+from muster_runtime import split
+from muster_runtime.agreement.timing import Every
+from muster_runtime.batches.loader import Batches
+from muster_runtime.batches.position import Position
+from muster_runtime.declaration import differences
+from muster_runtime.environment import find_place, in_muster
+from muster_runtime.errors import CheckpointError, MusterError, describe
 from muster_runtime.gang import Bystander, Gang, Plan
 from muster_runtime.notices import SignalListener, WatcherThread
 from muster_runtime.platforms import Notice
 from muster_runtime.progress import Progress, Reporter
+from muster_runtime.sizes import SizeLimit, batch_is_fixed
 from muster_runtime.tensorflow.adapter import CheckpointAdapter, is_end_of_data, place_in_cluster
 from muster_runtime.termination import TerminationConfig
 
@@ -35,20 +42,23 @@ class WorkerPreemptionHandler:
     Building it waits for the other ranks and restores the newest checkpoint. After a notice to any
     rank, all of them save at one step and `run` raises SystemExit with the restart code.
 
-    save, restore: called on every rank with the checkpoint's directory, a Path. TensorFlow scripts
-        may pass `cluster_resolver` and `checkpoint` instead.
+    save, restore: called on every rank with the checkpoint's directory, a Path. `save` may return a
+        future. TensorFlow scripts may pass `cluster_resolver` and `checkpoint` instead.
     checkpoint_dir: shared by all ranks. By default MUSTER_CHECKPOINT_DIR.
-    checkpoint_every: a number of steps, or a timedelta, between routine checkpoints.
+    checkpoint_every: a number of steps or a timedelta between routine checkpoints, or "never". By
+        default, as often as costs about 2% of the time.
     total_steps: the step at which `finish` is called for you.
     keep: how many checkpoints to keep.
     rank, world_size: for processes that the environment does not describe.
     startup_timeout: seconds to wait for the other ranks.
     """
 
-    _latest: WorkerPreemptionHandler | None = None
+    _latest: ClassVar[WorkerPreemptionHandler | None] = None
+    _restores_later = _never_fails = False  # see Plan
 
     @classmethod
     def is_training(cls) -> bool:
+        """Whether this process is in the middle of a run."""
         return bool(cls._latest and not cls._latest._closed and not cls._latest._progress.finished)
 
     def __init__(
@@ -60,7 +70,7 @@ class WorkerPreemptionHandler:
         *,
         save: Callable[[Path], object] | None = None,
         restore: Callable[[Path], object] | None = None,
-        checkpoint_every: int | timedelta | None = None,
+        checkpoint_every: Every = None,
         total_steps: int | None = None,
         keep: int = 3,
         rank: int | None = None,
@@ -85,7 +95,11 @@ class WorkerPreemptionHandler:
             total_steps,
             keep,
             startup_timeout,
+            self._restores_later,
+            self._never_fails,
         )
+        if self._latest and (in_muster() or self._restores_later):
+            self._latest._make_way()
 
         self.rank = place.rank
         self.world_size = place.world_size
@@ -94,7 +108,12 @@ class WorkerPreemptionHandler:
         self._restart_code = config.restart_code
         self._pid = os.getpid()
         self._closed = False
-        self._progress = Progress(place.rank)
+        self._declared = False
+        self._position: Position | None = None
+        self._counts_batches: bool | None = None  # whether `batches` ends the steps, or the script does
+        self._progress = Progress(place.rank, place.world_size)
+        self._progress.total_steps = total_steps
+        self._progress.limits["split"] = split.latest_limit
         self._gang = Gang(plan, place, self._progress) if place.trains else Bystander()
         self._signals = SignalListener(config, self._on_notice)
         report_dir = os.environ.get("MUSTER_REPORT_DIR")
@@ -115,8 +134,21 @@ class WorkerPreemptionHandler:
             self._exit_for_restart()
         if watch := config.termination_watcher_function:
             self._watcher = WatcherThread(watch, config.time_till_termination, self._on_notice)
+        self._begin()
+
+    def _begin(self) -> None:
         if self._total_steps is not None and self.total_runs >= self._total_steps:
             self.finish()
+
+    def _make_way(self) -> None:
+        """A notice that came after this run's last step is not repeated, so it is obeyed here."""
+        if os.getpid() != self._pid:
+            return
+        if self._progress.error is None or self._restores_later:
+            self._gang.record_finish()  # a loop of the script's own that failed may be about to try again
+        if self.noticed:
+            self._exit_for_restart()
+        self.close()
 
     @property
     def total_runs(self) -> int:
@@ -139,6 +171,38 @@ class WorkerPreemptionHandler:
         self.end_step()
         return result
 
+    def batches(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        epochs: int | None = 1,
+        shuffle: bool | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        **loader_options: Any,
+    ) -> Batches:
+        """This rank's part of each global batch of `batch_size`, from where the last attempt stopped.
+
+        Each batch is one step, whether or not you pass it to `run`. A PyTorch dataset is read through a
+        DataLoader, which gets `loader_options`. All but streams are shuffled unless you say otherwise.
+        """
+        if not isinstance(self._gang, Gang):
+            raise MusterError("batches are for replicas that train in step, and this one does not")
+        choices: dict[str, Any] = {"epochs": epochs, "shuffle": shuffle, "seed": seed, "drop_last": drop_last}
+        return Batches(self, self._place_in_data(), dataset, batch_size, options=loader_options, **choices)
+
+    def epochs(self, count: int) -> range:
+        """`range(count)`, without the epochs of `batches` that earlier attempts have left behind."""
+        position = self._place_in_data()
+        position.skip_finished_epochs()
+        return range(position.epoch, count)
+
+    def limit_sizes(self, world_sizes: Iterable[int], reason: str) -> None:
+        """Says that the run can go on only with these numbers of processes. Every rank must call it."""
+        limit = SizeLimit(sorted({*world_sizes, self.world_size}), reason)
+        self._gang.facts["limit"] = self._progress.limits["script"] = limit
+
     def begin_step(self) -> None:
         """With `end_step`, takes the place of `run` where a step is not a call of yours."""
         progress = self._progress
@@ -156,7 +220,8 @@ class WorkerPreemptionHandler:
         if progress.step == self._total_steps:
             self.finish()
         elif must_save:
-            self.checkpoint()
+            self._check_usable()
+            self._save(required=False)
 
     def exit_if_noticed(self) -> None:
         """Cuts long work between steps short: exits if it is time to, provided that this step is saved.
@@ -174,10 +239,7 @@ class WorkerPreemptionHandler:
     def checkpoint(self) -> None:
         """Saves now, unless this step is saved already. Every rank must call it after the same step."""
         self._check_usable()
-        with self._sharing_errors():
-            go_on = self._gang.save()
-        if not go_on:
-            self._exit_for_restart()
+        self._save(required=True)
 
     def paused(self) -> ContextManager[None]:
         """Marks work between steps, such as evaluation, that must not be taken for a hang."""
@@ -193,7 +255,10 @@ class WorkerPreemptionHandler:
             return
         self._check_usable()
         with self._sharing_errors():
-            self._gang.save(last=True)
+            self._gang.save(required=True, last=True)
+        if self._progress.restart_reason:
+            self._exit_for_restart()
+        self._gang.record_finish()
         self._progress.finish()
         self._gang.leave()
 
@@ -214,6 +279,75 @@ class WorkerPreemptionHandler:
                 self._share(error)
         finally:
             self.close()
+
+    def _save(self, *, required: bool, needless: bool = False) -> None:
+        with self._sharing_errors():
+            go_on = self._gang.save(required=required, needless=needless)
+        if not go_on:
+            self._exit_for_restart()
+
+    def _place_in_data(self) -> Position:
+        if self._position is None:
+            resumed = self._gang.resumed
+            self._position = Position(resumed.facts.get("position") if resumed else None)
+            self._gang.facts["position"] = self._position.state
+        return self._position
+
+    def _step_through(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while not self._progress.finished and (batch := next(batches, batches)) is not batches:
+            step = self.total_runs
+            self.begin_step()
+            yield batch
+            uncounted = self.total_runs == step
+            if self._counts_batches not in (None, uncounted) or self.total_runs > step + 1:
+                raise MusterError(
+                    "each batch of handler.batches is one step: call run once for every batch, or never. "
+                    "To accumulate gradients, split the batch within the step"
+                )
+            self._counts_batches = uncounted
+            if uncounted and not self._progress.finished:
+                self.end_step()
+
+    def _advise_sizes(self, limit: SizeLimit) -> None:
+        self._progress.limits["batches"] = limit if batch_is_fixed() else None
+
+    def _declare(self, settings: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+        """Returns only if the run has the settings and the data that its checkpoint had."""
+        if self._declared or self._progress.finished or not isinstance(self._gang, Gang):
+            return
+        self._declared = True
+        with self._sharing_errors():
+            agreed = self._gang.declare(json.loads(json.dumps(settings, default=repr)), dict(data))
+        if agreed is None:
+            self._exit_for_restart()
+        self._gang.facts.update(settings=agreed["settings"], data=agreed["data"])
+        if agreed["apart"] and batch_is_fixed():
+            self.limit_sizes(
+                [], f"its ranks hold different {agreed['apart'][0]} data, as after an unseeded split"
+            )
+        resumed = self._gang.resumed
+        if not resumed or not (
+            found := "; ".join(differences(resumed.facts, agreed["settings"], agreed["data"]))
+        ):
+            return
+        resized = resumed.world_size != self.world_size
+        if resumed.inherited or (resized and not batch_is_fixed()):
+            logger.warning("Going on from %s, though %s", resumed.directory, found)
+        elif resized:
+            self._go_back(SizeLimit([resumed.world_size], found))
+        else:
+            error = CheckpointError(
+                f"this run cannot go on from {resumed.directory}: {found}. Make the script choose the same "
+                "in every attempt, or start a job with resume_from to go on regardless"
+            )
+            self._gang.blame_script()
+            self._share(error)
+            raise error
+
+    def _go_back(self, limit: SizeLimit) -> NoReturn:
+        assert isinstance(self._gang, Gang)
+        self._gang.go_back(limit)
+        self._exit_for_restart()
 
     def _check_usable(self) -> None:
         if self._gang.failure:
@@ -246,7 +380,9 @@ class WorkerPreemptionHandler:
 
     def _share(self, error: BaseException) -> None:
         """Tells the other ranks. Raises an earlier failure of theirs, of which `error` is only a symptom."""
-        earlier = self._gang.report_error(describe(error))
+        earlier = self._gang.report_error(error)
+        if self._progress.restart_reason:
+            self._exit_for_restart()
         self._progress.failed(self.rank, describe(error))
         if earlier and earlier is not error:
             raise earlier from error
@@ -254,21 +390,27 @@ class WorkerPreemptionHandler:
     def _exit_for_restart(self) -> NoReturn:
         progress = self._progress
         state = (
-            "with nothing to save" if progress.saved_step is None else f"saved at step {progress.saved_step}"
+            "with nothing saved" if progress.saved_step is None else f"saved at step {progress.saved_step}"
         )
-        logger.warning("Rank %d exits to restart, %s: %s", self.rank, state, progress.notice)
+        logger.warning(
+            "Rank %d exits to restart, %s: %s", self.rank, state, progress.restart_reason or progress.notice
+        )
         self._shut_down(exiting=True)
-        sys.exit(self._restart_code)
+        self._exit(self._restart_code)
+
+    def _exit(self, code: int) -> NoReturn:
+        sys.exit(code)
 
     def _at_exit(self) -> None:
         if self._closed or os.getpid() != self._pid:
             return
         uncaught = getattr(sys, "last_value", None)
         if uncaught is not None:
-            self._gang.report_error(describe(uncaught))
+            self._gang.report_error(uncaught)
             self._progress.failed(self.rank, describe(uncaught))
         elif self._progress.error is None and self._signals.installed:
             # The script ran to its end. With a signal handler of its own, it may only be obeying that.
+            self._gang.record_finish()
             self._progress.finish()
         self._shut_down(exiting=True)
 
@@ -288,8 +430,8 @@ def _check_numbers(every: object, total_steps: object, keep: object, startup_tim
     periodic = (isinstance(every, int) and every > 0) or (
         isinstance(every, timedelta) and every > timedelta()
     )
-    if every is not None and not periodic:
-        raise ValueError(f"checkpoint_every must be a positive number of steps or a timedelta, not {every!r}")
+    if every not in (None, "never") and not periodic:
+        raise ValueError(f"checkpoint_every must be a number of steps, a timedelta or 'never', not {every!r}")
     if total_steps is not None and not (isinstance(total_steps, int) and total_steps >= 0):
         raise ValueError(f"total_steps must be a whole number, not {total_steps!r}")
     if not (isinstance(keep, int) and keep > 0):

@@ -4,29 +4,48 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import os
 import threading
 import time
 from collections import deque
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping, NamedTuple
 
 from muster_runtime.errors import MusterError
+from muster_runtime.sizes import SizeLimit, combined
 
 logger = logging.getLogger(__name__)
 
 REPORT_VERSION = 1
 REPORT_SECONDS = 1.0
 RECENT_STEPS = 64
+MOST_METRICS = 64
+
+
+class Snapshot(NamedTuple):
+    """Where training stood when a save began. It may have gone on by the commit."""
+
+    step: int
+    training_seconds: float
+    at: float
 
 
 class Progress:
     """Times are `time.monotonic()`. `news` is set by whatever the agent should hear of at once."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, world_size: int = 1) -> None:
         self.news = threading.Event()
         self.rank = rank
+        self.world_size = world_size
+        self.run = 1
+        self.total_steps: int | None = None
+        self.limits: dict[str, SizeLimit | None] = {}  # by what set each
+        self.longest_pause: float | None = None
+        self.save_error: str | None = None
+        self.restart_reason: str | None = None
+        self._metrics: dict[str, float | str] = {}
         self.step = 0
         self.resumed_step = 0
         self.saved_step: int | None = None
@@ -54,6 +73,12 @@ class Progress:
     def is_saved(self) -> bool:
         return self.step in (self.saved_step, self.resumed_step)
 
+    def follow(self, earlier: Mapping[str, Any]) -> None:
+        """Takes up the report of this rank's last run, since times add up over an attempt."""
+        self.run = int(earlier["run"])
+        self._training_seconds = self._saved_training_seconds = float(earlier["training_seconds"])
+        self._saving_seconds = float(earlier["saving_seconds"])
+
     def restored(self, step: int) -> None:
         self.step = self.resumed_step = step
         self._active_at = time.monotonic()
@@ -75,6 +100,7 @@ class Progress:
         self._lap_paused_seconds = 0.0
         self.step += 1
         if self.step == self.resumed_step + 1:
+            self.limits.pop("unbegun", None)
             self.news.set()
 
     @contextmanager
@@ -86,14 +112,27 @@ class Progress:
             finally:
                 seconds = time.monotonic() - started_at
                 self._saving_seconds += seconds
-                self._save_seconds = max(seconds, self._save_seconds or 0.0)
                 if self._lap_started_at is not None:
                     self._lap_started_at += seconds
 
-    def committed(self) -> None:
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.step, self._training_seconds, time.monotonic())
+
+    def committed(self, snapshot: Snapshot) -> None:
         self._saved_at = time.monotonic()
-        self._saved_training_seconds = self._training_seconds
-        self.saved_step = self.step
+        self._save_seconds = max(self._saved_at - snapshot.at, self._save_seconds or 0.0)
+        self._saved_training_seconds = snapshot.training_seconds
+        self.saved_step, self.save_error = snapshot.step, None
+        self.news.set()
+
+    def record_metrics(self, metrics: Mapping[str, Any]) -> None:
+        latest = dict(self._metrics)  # the reporter's thread may be reading the old one
+        for name, value in metrics.items():
+            if not isinstance(value, (str, bytes)) and (name in latest or len(latest) < MOST_METRICS):
+                with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+                    number = float(value.item() if hasattr(value, "item") else value)
+                    latest[str(name)] = number if math.isfinite(number) else str(number)
+        self._metrics = latest
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -107,6 +146,7 @@ class Progress:
                 if self.step == step:
                     seconds = time.monotonic() - started_at - (self._saving_seconds - saving)
                     self._lap_paused_seconds = paused + seconds
+                    self.longest_pause = max(seconds, self.longest_pause or 0.0)
 
     @contextmanager
     def _interrupted_by(self, phase: str) -> Iterator[None]:
@@ -129,12 +169,19 @@ class Progress:
             self.error = {"rank": rank, "message": message}
             self.news.set()
 
+    def must_restart(self, reason: str, limit: SizeLimit | None) -> None:
+        if self.restart_reason is None:
+            if limit:
+                self.limits = {"restart": limit}
+            self.restart_reason = reason
+            self.news.set()
+
     def finish(self) -> None:
         self.finished = True
         self.news.set()
 
     def report(self) -> dict[str, Any]:
-        laps = sorted(self._laps)
+        laps, limit = sorted(self._laps), combined(list(self.limits.values()))
         return {
             "version": REPORT_VERSION,
             "rank": self.rank,
@@ -155,6 +202,14 @@ class Progress:
             "notice_at": self._notice_at,
             "notice": self.notice,
             "error": self.error,
+            "run": self.run,
+            "total_steps": self.total_steps,
+            "metrics": self._metrics,
+            "save_error": self.save_error,
+            "world_size": self.world_size,
+            "world_sizes": limit and limit.sizes,
+            "size_reason": limit and limit.reason,
+            "restart_reason": self.restart_reason,
         }
 
 
@@ -168,6 +223,8 @@ class Reporter:
         self._written: dict[str, Any] | None = None
         self._failing = False
         self._closing = False
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            progress.follow(json.loads(self._path.read_bytes()))
         self._thread = threading.Thread(target=self._run, name="muster-report", daemon=True)
         self._thread.start()
 

@@ -10,6 +10,8 @@ from muster.protocol import Progress, Watch
 LEAST_HANG_TIMEOUT = 30 * 60.0
 HANG_STEPS = 20
 MAX_REPORT_BYTES = 1 << 20
+MAX_METRIC_NAME = 255
+_TEXTS = ("notice", "save_error", "size_reason", "restart_reason")
 _PHASES = ("saving", "paused", "starting", "training", "finished")
 
 
@@ -18,10 +20,15 @@ def read_progress(folder: Path) -> Progress | None:
     reports = [report for path in sorted(folder.glob("[0-9]*.json")) if (report := _read(path))]
     if not reports:
         return None
+    latest_run = max(progress.run for _, progress, _ in reports)
+    # An earlier run may have had more processes, whose last reports remain.
+    reports = [report for report in reports if report[1].run == latest_run]
     ranks = {rank for rank, _, _ in reports}
     each = [progress for _, progress, _ in reports]
     erring = next((report for report in reports if report[2] is not None), None)
     noticed = next((progress for progress in each if progress.notice_at is not None), each[0])
+    restarting = next((progress for progress in each if progress.restart_reason), None)
+    sizing = restarting or each[0]
     return max(each, key=lambda progress: (progress.saved_step or 0, progress.step)).model_copy(
         update={
             "phase": min((progress.phase for progress in each), key=_PHASES.index),
@@ -30,6 +37,8 @@ def read_progress(folder: Path) -> Progress | None:
             "notice": noticed.notice,
             "error": erring[1].error if erring else None,
             "error_is_own": bool(erring and erring[2] in ranks),
+            "metrics": min(reports, key=lambda report: (not report[1].metrics, report[0]))[1].metrics,
+            **{name: getattr(sizing, name) for name in ("restart_reason", "world_sizes", "size_reason")},
         }
     )
 
@@ -47,17 +56,17 @@ def _read(path: Path) -> tuple[int, Progress, int | None] | None:
     try:
         data: dict[str, Any] = json.loads(read_untrusted(path, MAX_REPORT_BYTES))
         error = data["error"]
-        texts = {
-            "error": error and _text(error["message"]),
-            "notice": data["notice"] and _text(data["notice"]),
-        }
-        progress = Progress.model_validate(data | texts)
+        texts = {name: _text(data[name]) for name in _TEXTS if data.get(name)}
+        metrics = {_text(name)[:MAX_METRIC_NAME]: value for name, value in data.get("metrics", {}).items()}
+        progress = Progress.model_validate(
+            data | texts | {"error": error and _text(error["message"]), "metrics": metrics}
+        )
         return (
             (int(data["rank"]), progress, int(error["rank"]) if error else None)
             if progress.phase in _PHASES
             else None
         )
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
 

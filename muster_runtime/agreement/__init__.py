@@ -10,9 +10,14 @@ and since the main thread is never asked anything, it may be blocked in a collec
 There is a gate after each step, and there may be more between steps, as in an evaluation. If time is
 short and nothing is unsaved, the ranks halt at the first of those beyond the target instead.
 
-Doing things together. Ranks `meet` at named points, and are `released` when all have come: `joined`
-and `restored` at the start, then `begin`, `written` and `synced` for each save.
+Doing things together. Ranks `meet` at named points, and are `released` when all have come.
 
-Every wait also ends with `failed` (some rank did), `ended` (some rank has left), or, before the
-first step, `dismissed` (a notice came while there was nothing to save).
+    at the start   joined, summed (for each checkpoint until one is whole), restored, ready
+    in a save      begin, returned, written, synced, summed
+
+A rank brings its save's fault to the next point, so that all hear of it there and stay in step.
+
+Every wait also ends with `failed` (some rank did), `ended` (some rank has left), `restart` (the run
+cannot go on in these processes) or, before the first step, `dismissed` (a notice came while there
+was nothing to save).
 """

@@ -2,54 +2,49 @@
 
 from __future__ import annotations
 
+import hashlib
 import hmac
 import time
-from dataclasses import dataclass
-from typing import Callable
+from contextlib import contextmanager, suppress
+from typing import Callable, Iterator
 
-from muster_runtime.agreement.messages import PROTOCOL_VERSION, VANISHED, Message, decode, encode
-from muster_runtime.checkpoints import CheckpointWriter
+from muster_runtime.agreement.messages import (
+    MAX_MESSAGE_BYTES,
+    PROTOCOL_VERSION,
+    VANISHED,
+    Message,
+    decode,
+    encode,
+)
+from muster_runtime.agreement.opening import Claim, Opening, Restart
+from muster_runtime.agreement.saves import Saves
+from muster_runtime.agreement.timing import NEVER, Countdown, Every, retry_interval, routine_interval
 from muster_runtime.errors import AgreementError, CheckpointError, MusterError, PeerError, describe
 from muster_runtime.hub import Peer
 
-NEVER = float("inf")
-
-
-@dataclass
-class Countdown:
-    """The time that a notice leaves, and how much of it the last save needs."""
-
-    deadline: float = NEVER
-    window_seconds: float = 0.0
-    save_seconds: float = 0.0
-    step_seconds: float = 0.0
-
-    @property
-    def last_call(self) -> float:
-        """When to choose the final step: early enough for a slow save, and for the process to exit."""
-        exit_seconds = 1 + min(self.window_seconds / 20, 30)
-        return self.deadline - exit_seconds - 2 * self.save_seconds - 3 * self.step_seconds
-
-    def worth_training_on(self, now: float) -> bool:
-        return now + self.step_seconds < self.last_call
+# How long ranks may stay in a save that has failed on another, before they are taken to be waiting for it.
+STRAGGLER_SECONDS = 60.0
 
 
 class Coordinator:
+    _saves: Saves
+
     def __init__(
         self,
-        writer: CheckpointWriter,
+        claim: Claim,
         *,
         rank: int,
         world_size: int,
         token: str,
         startup_seconds: float,
-        period_seconds: float | None,
+        every: Every,
     ) -> None:
-        self._writer = writer
+        self._claim = claim
+        self._opening: Opening | None = None
         self._rank = rank
         self._world_size = world_size
         self._token = token
-        self._period_seconds = period_seconds or NEVER
+        self._every = every
         self._join_deadline = time.monotonic() + startup_seconds
         self._ranks: dict[Peer, int] = {}
         self._observers: set[Peer] = set()
@@ -59,8 +54,8 @@ class Coordinator:
         self._notice: str | None = None
         self._countdown = Countdown()
         self._save_due = NEVER
-        self._save_started_at = 0.0
-        # A round chooses one target. It lasts until the next commit, which makes late answers stale.
+        self._straggler_deadline = NEVER
+        # A round chooses one target. It lasts until its save is over, which makes late answers stale.
         self._round = 0
         self._offers: dict[int, list[int]] | None = None
 
@@ -74,6 +69,7 @@ class Coordinator:
                 "notice": self._on_notice,
                 "offer": self._on_offer,
                 "error": self._on_error,
+                "restart": self._on_restart,
                 "leave": self._on_leave,
             }
             handlers[message["type"]](self._ranks[peer], message)
@@ -93,9 +89,20 @@ class Coordinator:
             if missing := sorted(set(range(self._world_size)) - {self._rank, *self._ranks.values()}):
                 names = ", ".join(map(str, missing[:50]))
                 self._fail(AgreementError(f"{len(missing)} of {self._world_size} ranks never came: {names}"))
+        if now >= self._straggler_deadline:
+            fault = self._first_fault(list(self._arrivals.values()))
+            assert fault
+            why = f"a save failed on rank {fault['rank']} and left others waiting ({fault['message']})"
+            self._conclude(encode("restart", reason=why))
         if now >= self._save_due:
             self._freeze()
-        return self._save_due
+        return min(self._save_due, self._straggler_deadline)
+
+    def record_finish(self) -> None:
+        """The one method for the main thread, which calls it once the ranks have nothing more to save."""
+        if self._opening:
+            with suppress(OSError, CheckpointError):
+                self._opening.finish()
 
     def _admit(self, peer: Peer, hello: Message) -> None:
         rank = hello.get("rank")
@@ -107,12 +114,15 @@ class Coordinator:
             self._observers.add(peer)
             if self._notice:
                 peer.send(encode("notice", source=self._notice))
+        elif self._verdict and self._stage != "joining":
+            peer.send(encode("busy"))  # it has come for the job's next run
         elif hello["world_size"] != self._world_size or rank not in range(self._world_size):
             peer.send(encode("refused", reason=f"the host's world size is {self._world_size}"))
         elif rank in self._ranks.values() or self._stage != "joining":
             peer.send(encode("refused", reason=f"rank {rank} has joined already"))
         else:
             self._ranks[peer] = hello["rank"]
+            peer.inbox.limit = MAX_MESSAGE_BYTES
             peer.send(encode("welcome", host_rank=self._rank))
             if self._notice:
                 peer.send(encode("notice", source=self._notice))
@@ -161,46 +171,135 @@ class Coordinator:
                 places = f"rank {rank} is at {arrival['where']} and rank {other_rank} at {other['where']}"
                 self._fail(AgreementError(f"the ranks are not running the same loop: {places}"))
             return
-        self._arrivals[rank] = arrival
+        self._arrivals[rank] = {**arrival, "rank": rank}
+        if arrival.get("fault") and arrival["where"]["point"] == "returned":
+            patience = max(STRAGGLER_SECONDS, 3 * self._countdown.save_seconds)
+            self._straggler_deadline = min(self._straggler_deadline, time.monotonic() + patience)
         if len(self._arrivals) == self._world_size:
-            arrivals, self._arrivals = list(self._arrivals.values()), {}
-            try:
-                self._broadcast(encode("released", **self._all_arrived(arrival["where"], arrivals)))
-            except CheckpointError as error:
-                self._fail(error)
-            except Exception as error:
-                self._fail(CheckpointError(f"cannot use the checkpoint directory: {describe(error)}"))
+            arrivals = [self._arrivals.pop(each) for each in range(self._world_size)]
+            self._straggler_deadline = NEVER
+            with self._concluding_on_errors():
+                work = self._save if "step" in arrival["where"] else self._start
+                self._release(work(arrival["where"]["point"], arrivals))
 
-    def _all_arrived(self, where: Message, arrivals: list[Message]) -> Message:
+    def _release(self, release: Message) -> None:
+        if "pieces" not in release:
+            self._broadcast(encode("released", **release))
+            return
+        for peer, rank in self._ranks.items():
+            peer.send(
+                encode("released", **{**release, "pieces": release["pieces"][rank :: self._world_size]})
+            )
+
+    def _sums(self, arrivals: list[Message]) -> list[int]:
+        """In the order of the pieces that `_release` dealt out."""
+        count = sum(len(arrival["sums"]) for arrival in arrivals)
+        return [arrivals[at % self._world_size]["sums"][at // self._world_size] for at in range(count)]
+
+    def _start(self, point: str, arrivals: list[Message]) -> Message:
         """Does the host's share of the work at a meeting point, and returns what the ranks need next."""
-        point = where["point"]
         if point == "joined":
             self._stage = "restoring"
-            checkpoint = self._writer.take_over()
-            return {"folder": checkpoint.directory.name, "step": checkpoint.step} if checkpoint else {}
+            self._opening = Opening(self._claim, arrivals)
+            self._saves = Saves(self._opening.writer, self._claim.root, self._world_size)
+            return self._opening.propose()
+        assert self._opening
+        if point == "summed":
+            return self._opening.verify(self._sums(arrivals))
         if point == "restored":
-            self._stage = "training"
-            self._save_due = time.monotonic() + self._period_seconds
+            self._opening.restored()
+        elif point == "declared":
+            self._opening.repeat_seeds()
+            return _common_declaration(arrivals)
+        elif point == "ready":
+            self._stage, chosen = "training", self._opening.chosen
+            interval = routine_interval(self._every, chosen.save_seconds if chosen else None, first=True)
+            self._save_due = time.monotonic() + interval
             return {"exit": self._notice is not None}
-        if point == "begin":
-            self._save_started_at = time.monotonic()
-            self._countdown.step_seconds = max(arrival["step_seconds"] for arrival in arrivals)
-            return {"folder": self._writer.begin(where["step"]).name}
-        if point == "synced":
-            return self._commit(where["step"])
         return {}
 
-    def _commit(self, step: int) -> Message:
-        self._writer.commit(step, self._world_size)
-        now = time.monotonic()
-        self._countdown.save_seconds = max(self._countdown.save_seconds, now - self._save_started_at)
+    def _save(self, point: str, arrivals: list[Message]) -> Message:
+        first, saves = arrivals[0], self._saves
+        if fault := self._first_fault(arrivals):
+            return self._save_failed(fault)
+        try:
+            if point == "begin":
+                if not self._notice and all(arrival["needless"] for arrival in arrivals):
+                    return {}
+                self._countdown.step_seconds = max(arrival["step_seconds"] for arrival in arrivals)
+                required = any(arrival["required"] for arrival in arrivals)
+                return saves.begin(
+                    first["where"]["step"], first["facts"], required=required, again=first["again"]
+                )
+            if point == "returned" and any(arrival["pending"] for arrival in arrivals):
+                if saves.required or self._notice:
+                    return {}
+                saves.released_at, self._save_due = time.monotonic(), NEVER
+                return self._end_round({"background": True})
+            if point == "synced":
+                return saves.survey()
+            if point == "summed":
+                saves.commit(self._sums(arrivals))
+                return self._committed()
+        except OSError as error:
+            return self._save_failed({"rank": self._rank, "message": describe(error), "of_store": True})
+        return {}
+
+    def _committed(self) -> Message:
+        now, saves = time.monotonic(), self._saves
+        self._countdown.save_seconds = max(self._countdown.save_seconds, now - saves.started_at)
+        self._save_due = min(
+            now + routine_interval(self._every, saves.held_up_seconds), self._countdown.last_call
+        )
+        if saves.released_at:
+            return {}
         # Any commit serves a notice that came before it, even one that was begun for another reason.
+        return self._end_round({"exit": not self._countdown.worth_training_on(now)})
+
+    def _save_failed(self, fault: Message) -> Message:
+        now, saves = time.monotonic(), self._saves
+        retry_in = saves.failed(fault)
+        self._save_due = min(
+            now + retry_interval(saves.failures, saves.held_up_seconds), self._countdown.last_call
+        )
+        if saves.released_at:
+            return {"fault": fault}
+        leaving = not self._countdown.worth_training_on(now)
+        if (saves.required or leaving) and retry_in is not None:
+            return {"fault": fault, "retry_in": retry_in}
+        return self._end_round({"fault": fault, "final": saves.required or leaving, "exit": leaving})
+
+    def _end_round(self, release: Message) -> Message:
         self._offers = None
-        self._save_due = min(now + self._period_seconds, self._countdown.last_call)
-        return {"committed": True, "exit": not self._countdown.worth_training_on(now)}
+        return {**release, "ends_round": True}
+
+    @staticmethod
+    def _first_fault(arrivals: list[Message]) -> Message | None:
+        """A store's fault comes first, since the other ranks' errors may only follow from it."""
+        faults = [
+            {**arrival["fault"], "rank": arrival["rank"]} for arrival in arrivals if arrival.get("fault")
+        ]
+        return max(faults, key=lambda fault: fault["of_store"], default=None)
 
     def _on_error(self, rank: int, message: Message) -> None:
+        if message["of_checkpoint"] and self._opening:
+            with self._concluding_on_errors():
+                self._opening.restore_failed(message["message"])
         self._fail(PeerError(rank, message["message"]))
+
+    def _on_restart(self, rank: int, message: Message) -> None:
+        self._conclude(encode("restart", reason=message["reason"], limit=message["limit"]))
+
+    @contextmanager
+    def _concluding_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Restart as restart:
+            self._conclude(encode("restart", reason=str(restart)))
+        except CheckpointError as error:
+            self._fail(error)
+        except Exception as error:
+            self._fail(CheckpointError(f"cannot use the checkpoint directory: {describe(error)}"))
 
     def _on_leave(self, rank: int, _: Message) -> None:
         self._conclude(encode("ended", reason=f"rank {rank} has finished"))
@@ -217,3 +316,14 @@ class Coordinator:
     def _broadcast(self, data: bytes) -> None:
         for peer in self._ranks:
             peer.send(data)
+
+
+def _common_declaration(arrivals: list[Message]) -> Message:
+    """Rank 0's settings, and one fingerprint for each dataset even if the ranks hold different ones."""
+    data, apart = dict(arrivals[0]["data"]), []
+    for name in data:
+        each = [arrival["data"].get(name) for arrival in arrivals]
+        if len(set(each)) > 1:
+            data[name] = hashlib.sha256(str(each).encode()).hexdigest()[:16]
+            apart.append(name)
+    return {"settings": arrivals[0]["settings"], "data": data, "apart": apart}

@@ -12,6 +12,7 @@ from muster_runtime.errors import AgreementError, CheckpointError, MusterError, 
 from muster_runtime.framing import FrameError
 from muster_runtime.platforms import Notice
 from muster_runtime.progress import Progress
+from muster_runtime.sizes import SizeLimit
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Member:
         with self._changed:
             self._await_open_gate()
             self._passed = (step, 0)
-            return step == self._target
+            return step == self._target or self._progress.restart_reason is not None
 
     def must_halt(self) -> bool:
         """A gate between steps, where the ranks can exit together but cannot save."""
@@ -74,15 +75,21 @@ class Member:
             self._unheard_notices += 1
             self._send("notice", source=notice.detail, seconds=notice.seconds)
 
-    def report_error(self, message: str) -> MusterError | None:
+    def report_error(self, message: str, *, of_checkpoint: bool) -> MusterError | None:
         """Tells the other ranks, and returns the failure that came first if it is not this one."""
         with self._changed:
             # A peer's death breaks the collective about when the coordinator sees it. Let that news win.
             self._changed.wait_for(lambda: self._over, SETTLE_SECONDS)
-            self._send("error", message=message)
+            self._send("error", message=message, of_checkpoint=of_checkpoint)
             self._changed.wait_for(lambda: self._over, VERDICT_SECONDS)
         mine = isinstance(self.failure, PeerError) and self.failure.rank == self._progress.rank
         return None if mine else self.failure
+
+    def ask_for_restart(self, reason: str, limit: SizeLimit) -> None:
+        with self._changed:
+            self._send("restart", reason=reason, limit=limit)
+            self._changed.wait_for(lambda: self._over, VERDICT_SECONDS)
+        self._progress.must_restart(reason, limit)
 
     def leave(self) -> None:
         with self._changed:
@@ -130,7 +137,7 @@ class Member:
             self._halt = (step, halts + 1) if message["urgent"] else None
         elif kind == "released":
             self._release = message
-            if message.get("committed"):
+            if message.get("ends_round"):
                 self._frozen, self._target = False, None
         else:
             self._conclude(message)
@@ -140,6 +147,9 @@ class Member:
         self._target = None
         if verdict["type"] == "ended":
             self.ended_because = verdict["reason"]
+        elif verdict["type"] == "restart":
+            limit = verdict.get("limit")
+            self._progress.must_restart(verdict["reason"], SizeLimit(*limit) if limit else None)
         elif verdict["type"] == "failed":
             rank, text, host_error = verdict["rank"], verdict["message"], HOST_ERRORS.get(verdict["error"])
             self.failure = host_error(text) if host_error else PeerError(rank, text)

@@ -8,8 +8,9 @@ from typing import Any, Dict
 
 from muster_runtime.framing import FrameError, frame, receive_frame
 
-PROTOCOL_VERSION = 2
-MAX_MESSAGE_BYTES = 1 << 16
+PROTOCOL_VERSION = 3
+MAX_HELLO_BYTES = 1 << 16
+MAX_MESSAGE_BYTES = 1 << 26  # room for a checkpoint of a million files
 VANISHED = "its process died or its machine cannot be reached"
 
 Message = Dict[str, Any]

@@ -43,6 +43,8 @@ class Venue:
             try:
                 return listen(*self._address)
             except OSError as error:
+                if self._place.world_size == 1:
+                    return None  # another run of this replica has the port, and only observers need it
                 raise AgreementError(f"cannot listen at MUSTER_AGREEMENT, {self._address}: {error}") from None
         if self._place.world_size == 1 or not self._place.leader_host:
             return None
@@ -94,6 +96,8 @@ class Venue:
         rank, world_size = self._place.rank, self._place.world_size
         sock.sendall(encode("hello", version=PROTOCOL_VERSION, token=token, rank=rank, world_size=world_size))
         reply: Message = receive(sock)
+        if reply["type"] == "busy":
+            raise ConnectionError("the host has not left its last run yet")
         if reply["type"] != "welcome":
             raise AgreementError(f"rank {rank} of {world_size} was refused: {reply.get('reason')}")
         sock.settimeout(None)

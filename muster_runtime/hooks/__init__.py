@@ -28,6 +28,8 @@ GENERATORS = ("random", "numpy.random", "torch")
 
 # The script and its arguments, before it has had a chance to change them.
 command: list[str] | None = None
+# This process's place, and what its random generators were seeded with.
+seeded: tuple[str, int] | None = None
 
 
 def install() -> None:
@@ -42,3 +44,7 @@ def _on_import(module: ModuleType) -> None:
         from muster_runtime.hooks.training import wrap
 
         wrap(module, *TRAINERS[module.__name__])
+    else:
+        from muster_runtime.hooks.seeds import seed
+
+        seed(module)

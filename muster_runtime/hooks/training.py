@@ -10,6 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, Callable
 
+import muster_runtime
 from muster_runtime.environment import notice_signal
 from muster_runtime.runs.identity import is_users_file
 
@@ -31,8 +32,10 @@ def _choose(adapter: str | None) -> Callable[..., Any] | None:
     from muster_runtime.handler import WorkerPreemptionHandler
     from muster_runtime.trainers.session import stand_aside
 
+    if "WorkerPreemptionHandler" in vars(muster_runtime):
+        return None  # the script has imported it, and may build one in a callback of its own
     if WorkerPreemptionHandler.is_training():
-        return None  # the script uses the runtime, or this is a small fit inside another run
+        return None  # a small fit inside another run
     if _has_own_notice_handler():
         stand_aside(
             f"the script has its own handler for {notice_signal().name}, and is left to save by itself"

@@ -14,6 +14,7 @@ import re
 import sys
 import sysconfig
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 from typing import Any, Iterator, NamedTuple, Sequence
@@ -32,7 +33,8 @@ _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 class Identity(NamedTuple):
     script: str
     arguments: str  # with the variables that the job's command has set for it
-    call_site: str = ""  # with the values of the loops around it
+    call_site: str = ""
+    loops: str = ""  # the values of those around the call
 
 
 def identify_process() -> Identity:
@@ -41,10 +43,22 @@ def identify_process() -> Identity:
     return Identity(Path(command[0]).name, _digest([*arguments, *_own_variables()]))
 
 
-def identify_run() -> Identity:
-    """Call it from the thread that trains."""
-    places = [f"{_place(frame)} {_loop_values(frame)}" for frame in _users_frames()]
-    return identify_process()._replace(call_site=_digest(places))
+def identify_run(*, alone: bool) -> Identity:
+    """Call it from the thread that trains. A launcher's processes that each train alone are separate runs."""
+    call_site, loops = _digest(list(map(_place, _users_frames()))), identify_loops()
+    if alone and (rank := os.environ.get("RANK", "0")) != "0":
+        loops += f" of rank {rank}"
+    return identify_process()._replace(call_site=call_site, loops=loops)
+
+
+def identify_loops() -> str:
+    """Stands for the present values of the script's `for` loops around this call."""
+    return _digest([str(values) for frame in _users_frames() if (values := _loop_values(frame))])
+
+
+def is_whole_command() -> bool:
+    """Whether this process is its replica's command, so that no shell or launcher can run another."""
+    return len(list(_environments())) < 2
 
 
 def is_users_file(name: str) -> bool:
@@ -93,19 +107,31 @@ def _place(frame: FrameType) -> str:
 
 def _loop_values(frame: FrameType) -> list[Any]:
     """Counting calls is not enough: a script that skips the seeds it has finished would be miscounted."""
+    return [
+        _plain(frame.f_locals.get(name)) for name in _loop_names(frame.f_code.co_filename, frame.f_lineno)
+    ]
+
+
+@lru_cache(maxsize=256)
+def _loop_names(file: str, line: int) -> list[str]:
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return []
     around: list[Any] = [
         node
         for node in ast.walk(tree)
         if isinstance(node, (ast.For, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp))
-        and node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+        and _repeated_from(node) <= line <= (node.end_lineno or 0)
     ]
     targets = [loop.target for node in around for loop in getattr(node, "generators", [node])]
-    names = [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
-    return [_plain(frame.f_locals.get(name)) for name in names]
+    return [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
+
+
+def _repeated_from(loop: Any) -> int:
+    """A loop's own head runs before its variable is set."""
+    line: int = loop.body[0].lineno if isinstance(loop, ast.For) else loop.lineno
+    return line
 
 
 def _plain(value: Any, depth: int = 3) -> Any:

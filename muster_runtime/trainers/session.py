@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
-import sys
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Callable, ClassVar, Mapping, NoReturn, Sequence
 
-from muster_runtime.environment import number_from_environment, under_torchrun
+from muster_runtime.environment import in_muster, number_from_environment, under_torchrun
 from muster_runtime.errors import AgreementError
-from muster_runtime.handler import WorkerPreemptionHandler, checkpoint_root
-from muster_runtime.termination import TerminationConfig
+from muster_runtime.handler import checkpoint_root
+from muster_runtime.runs.records import folder_of
+from muster_runtime.sizes import SizeLimit, batch_is_fixed
+from muster_runtime.trainers.handler import HookHandler, TrainerHandler
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +35,13 @@ class Options:
         self.save_before_evaluation = save_before_evaluation
         self.checkpoint_dir = handler_options.pop("checkpoint_dir", None)
         self.for_handler = handler_options
+        self.hooked = False
 
     @classmethod
     def for_hook(cls) -> Options:
-        return cls()
+        options = cls()
+        options.hooked = True
+        return options
 
     def start(
         self, save: Callable[[Path], object], rank: int | None = None, world_size: int | None = None
@@ -53,32 +56,36 @@ class Options:
 
 
 class Session:
-    """`resume_from` is the checkpoint that the ranks have agreed on, for the trainer to load."""
+    """resume_from: the checkpoint that the ranks have agreed on, for the trainer to load.
+    notes: saved from rank 0 with each checkpoint, as JSON, and given back on every rank.
+    inherited: whether the checkpoint is another job's, or release 0.1's.
+    """
 
     _started: ClassVar[Counter[Path]] = Counter()
-    _latest: ClassVar[Session | None] = None
 
     def __init__(
         self, options: Options, save: Callable[[Path], object], rank: int | None, world_size: int | None
     ) -> None:
-        if Session._latest:
-            Session._latest._make_way()
-        self.resume_from: Path | None = None
-        self.notes: dict[str, Any] = {}
-        self.inherited = False
-        self.fixed_batch = os.environ.get("MUSTER_FIXED_BATCH") != "off"
-        self._save = save
         self._options = options
         self._pause = ExitStack()
-        self.handler = WorkerPreemptionHandler(
-            save=self._save_with_notes,
-            restore=self._note_checkpoint,
-            checkpoint_dir=self._own_directory(),
+        self.handler = (HookHandler if options.hooked else TrainerHandler)(
+            save=save,
+            restore=lambda _: None,
+            checkpoint_dir=self._directory(),
             rank=rank,
             world_size=world_size,
             **options.for_handler,
         )
-        Session._latest = self
+        resumed = self.handler.resumed
+        self.resume_from = resumed.directory if resumed else None
+        self.inherited = bool(resumed and resumed.inherited)
+        self.fixed_batch = batch_is_fixed()
+        self._notes: dict[str, Any] = resumed.facts.get("notes", {}) if resumed else {}
+        self.handler.keep_notes(self._notes)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return self._notes
 
     def declare(
         self,
@@ -89,30 +96,33 @@ class Session:
         sizes: Sequence[int] | None = None,
         size_reason: str | None = None,
     ) -> None:
-        if self.resume_from and self.fixed_batch and sizes and self.handler.world_size not in sizes:
-            self.go_back(size_reason or "")
+        """Every rank calls this before its first step. It returns only if the run can go on as it was.
+
+        settings: JSON values that decide the result, and do not depend on the size.
+        data: each dataset's fingerprint.
+        sizes, size_reason: the world sizes at which the run stays the same, and why others will not do.
+        """
+        limit = None if sizes is None else SizeLimit(list(sizes), size_reason or "its batches would change")
+        self.handler.declare(settings or {}, data or {}, total_steps, limit)
 
     def go_back(self, reason: str) -> NoReturn:
-        logger.warning("Going back to the old size: %s", reason)
-        self.handler._exit_for_restart()
+        """Every rank exits unsaved, and the job returns to its checkpoint's size."""
+        self.handler.go_back(reason)
 
     def restored(self) -> None:
-        pass
+        """Every rank calls this once the trainer has loaded `resume_from`."""
+        self.handler.restored()
 
     def failed(self, error: BaseException) -> None:
-        self.handler.close()
+        """The trainer has raised. Before `restored`, this may exit so that an older checkpoint is tried."""
+        self.handler.failed(error)
 
     def record_metrics(self, metrics: Mapping[str, Any]) -> None:
-        pass
-
-    def _save_with_notes(self, directory: Path) -> None:
-        self._save(directory)
-        if self.handler.rank == 0:
-            (directory / ".notes").write_text(json.dumps(self.notes))
+        self.handler.record_metrics(metrics)
 
     def save_before_evaluation(self) -> None:
         if self._options.save_before_evaluation:
-            self.handler.checkpoint()
+            self.handler.save_before_evaluation(unless_short=self._options.hooked)
 
     def pause(self) -> None:
         self._pause.enter_context(self.handler.paused())
@@ -120,23 +130,11 @@ class Session:
     def unpause(self) -> None:
         self._pause.close()
 
-    def _note_checkpoint(self, directory: Path) -> None:
-        self.resume_from = directory
-        self.inherited = not (directory / ".notes").exists()
-        self.notes = {} if self.inherited else json.loads((directory / ".notes").read_text())
-
-    def _own_directory(self) -> Path:
-        """A script that trains twice, as in fine-tuning, must not resume one run from the other."""
+    def _directory(self) -> Path:
+        """Outside Muster nothing says which attempt this is, so runs are told apart by their order alone."""
         root = checkpoint_root(self._options.checkpoint_dir)
         self._started[root] += 1
-        return root if self._started[root] == 1 else root / f"run-{self._started[root]}"
-
-    def _make_way(self) -> None:
-        """A notice that came after this run had finished is not repeated, so it is obeyed here."""
-        self.handler.close()
-        if self.handler.noticed:
-            config = self._options.for_handler.get("termination_config") or TerminationConfig()
-            sys.exit(config.restart_code)
+        return root if in_muster() else folder_of(root, self._started[root])
 
 
 def _check_one_world(world_size: int) -> None:

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from muster_runtime import CheckpointError, SupersededError, latest_checkpoint
-from muster_runtime.checkpoints import CheckpointWriter, sync_tree
+from muster_runtime.checkpoints.checksums import by_file, checksum
+from muster_runtime.checkpoints.files import sync_tree
+from muster_runtime.checkpoints.writer import CheckpointWriter
 from tests.runtime.harness import exit_codes, expected_weight
 from tests.support.waiting import wait_until
 
@@ -25,7 +27,9 @@ def save(writer, step):
     directory = writer.begin(step)
     (directory / "nested").mkdir()
     (directory / "nested" / "weights").write_text(f"step {step}")
-    writer.commit(step, 1)
+    sizes, pieces = writer.survey(step)
+    sums = [checksum(directory, piece) for piece in pieces]
+    writer.commit(step, world_size=1, files=sizes, checksums=by_file(pieces, sums))
     return directory
 
 
@@ -69,6 +73,7 @@ def test_nothing_counts_until_the_slowest_rank_has_saved(job):
 
 DAMAGE = {
     "truncated file": lambda folder: (folder / "nested" / "weights").write_text("st"),
+    "overwritten file": lambda folder: (folder / "nested" / "weights").write_text("step 3"),
     "missing file": lambda folder: (folder / "nested" / "weights").unlink(),
     "missing folder": lambda folder: folder.rename(folder.with_name("elsewhere")),
     "torn marker": lambda folder: folder.with_suffix(".json").write_text('{"step": 2, "wor'),
@@ -152,7 +157,7 @@ class TestFencing:
 
     def test_another_job_may_continue_from_the_same_directory(self, tmp_path):
         save(writer(tmp_path, 5), 1)
-        assert CheckpointWriter(tmp_path, job="8", attempt=1, keep=3).take_over().step == 1
+        assert save(writer(tmp_path, 1, job="8"), 2) == latest_checkpoint(tmp_path).directory
 
     def test_a_takeover_at_the_last_moment_of_a_commit_still_stops_it(self, tmp_path, monkeypatch):
         old = writer(tmp_path, 1, keep=1)
@@ -189,13 +194,14 @@ class TestFencing:
             try:
                 while len(saved) < 100_000:
                     saved.append(save(old, len(saved) + 1))
-            except CheckpointError as error:
+            except (CheckpointError, OSError) as error:
                 saved.append(error)
 
         zombie = threading.Thread(target=keep_saving)
         zombie.start()
         wait_until(lambda: len(saved) >= head_start, "a few saves")
-        chosen = CheckpointWriter(tmp_path, job="7", attempt=2, keep=1).take_over()
+        writer(tmp_path, 2, keep=1)
+        chosen = latest_checkpoint(tmp_path)
         zombie.join()
         assert isinstance(saved[-1], SupersededError)
         assert latest_checkpoint(tmp_path) == chosen

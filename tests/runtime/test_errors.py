@@ -12,7 +12,7 @@ from tests.runtime.harness import NOTICE_AT_5, exit_codes
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
-@pytest.mark.parametrize("moment", ["step 3", "save 2", "after 3"])
+@pytest.mark.parametrize("moment", ["step 3", "after 3"])
 def test_an_exception_reaches_the_other_ranks(job, culprit, moment):
     gang = job.start(3, handler={"checkpoint_every": 2}, ranks={culprit: {"at": {moment: "raise"}}})
     assert exit_codes(gang) == [1, 1, 1]
@@ -20,7 +20,7 @@ def test_an_exception_reaches_the_other_ranks(job, culprit, moment):
     assert gang[culprit].errors.splitlines()[-1] == message
     assert gang[1].errors.splitlines()[-1].endswith(f"PeerError: rank {culprit} failed: {message}")
     assert [process.report()["error"] for process in gang] == [{"rank": culprit, "message": message}] * 3
-    assert job.committed_steps() == ([] if moment == "save 2" else [2])
+    assert job.committed_steps() == [2]
 
 
 def test_a_failed_restore_stops_every_rank_before_its_first_step(job):

@@ -33,7 +33,9 @@ input()
             ["saved_step", "step_seconds", "save_seconds", "saved_at", "notice_at", "notice", "error"]
         ),
         **dict.fromkeys(["rank", "step", "resumed_step", "training_seconds", "saved_training_seconds"], 0),
-        "version": 1,
+        **dict.fromkeys(["total_steps", "save_error", "world_sizes", "size_reason", "restart_reason"]),
+        **dict.fromkeys(["version", "run", "world_size"], 1),
+        "metrics": {},
         "pid": process.pid,
         "phase": "starting",
         "saving_seconds": 0,
@@ -61,7 +63,7 @@ def test_the_last_report_of_a_preempted_attempt_is_complete(job):
     assert (report["resumed_step"], report["notice"], report["error"]) == (5, "SIGTERM on rank 1", None)
     assert report["saved_step"] == report["step"] >= 9
     assert report["saved_training_seconds"] == report["training_seconds"] > 0
-    assert report["saving_seconds"] == report["save_seconds"] > 0
+    assert report["saving_seconds"] >= report["save_seconds"] > 0
     assert report["notice_at"] < report["saved_at"]
 
 
@@ -104,8 +106,9 @@ def test_time_is_divided_between_training_and_saving(monkeypatch):
     with progress.paused():
         spend(50)
         with progress.saving():
+            snapshot = progress.snapshot()
             spend(7)
-            progress.committed()
+            progress.committed(snapshot)
     step(2)
     with progress.saving():
         spend(5)

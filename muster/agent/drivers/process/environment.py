@@ -42,7 +42,7 @@ def with_runtime(environment: Mapping[str, str], runtime: Path) -> dict[str, str
 
 
 def install_runtime(state: Path) -> Path:
-    """A folder that holds muster_runtime and its hook. Each version has its own: replicas outlive upgrades."""
+    """A folder with muster_runtime and its hook. Each version has its own: replicas outlive upgrades."""
     source = Path(muster_runtime.__file__).parent
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(source.rglob("*.py"))))
     target = state / "runtime" / digest.hexdigest()[:16]

@@ -6,6 +6,10 @@ import math
 from typing import NamedTuple
 
 from muster_runtime.environment import find_place
+from muster_runtime.sizes import MOST_SIZES, SizeLimit, divisors
+
+# The sizes at which the script's latest split works, for its handler to report.
+latest_limit: SizeLimit | None = None
 
 
 class BatchSplit(NamedTuple):
@@ -34,10 +38,12 @@ def split_batch(
     if not isinstance(tolerance, (int, float)) or not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must be a fraction from 0 up to 1, not {tolerance!r}")
 
-    allowed = tolerance * global_batch if global_batch % ranks else 0
-    shares = range(
-        max(math.ceil((global_batch - allowed) / ranks), 1), int((global_batch + allowed) / ranks) + 1
-    )
+    if world_size is None:
+        global latest_limit
+        sizes = {*divisors(global_batch), ranks, *range(1, MOST_SIZES)}
+        working = sorted(size for size in sizes if _shares(global_batch, size, tolerance))
+        latest_limit = SizeLimit(working, f"its global batch is {global_batch}")
+    shares = _shares(global_batch, ranks, tolerance)
     if not shares:
         raise ValueError(
             f"a global batch of {global_batch} cannot be split evenly among {ranks} processes; "
@@ -46,6 +52,13 @@ def split_batch(
     # Fewest passes first: the nearest share may be a prime, which would go through one sample at a time.
     splits = (_largest_batches(share, most) for share in shares)
     return min(splits, key=lambda split: (split.accumulation, abs(math.prod(split) * ranks - global_batch)))
+
+
+def _shares(global_batch: int, ranks: int, tolerance: float) -> range:
+    allowed = tolerance * global_batch if global_batch % ranks else 0
+    return range(
+        max(math.ceil((global_batch - allowed) / ranks), 1), int((global_batch + allowed) / ranks) + 1
+    )
 
 
 def _largest_batches(share: int, most: int) -> BatchSplit:
