@@ -24,7 +24,8 @@ def judge(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
     """The reason to stop that the replicas themselves give, if there is one."""
     replicas = [replica for replica in replicas if not replica.retired]
     return (
-        _completion(job, replicas)
+        _fallback(replicas)
+        or _completion(job, replicas)
         or _loss(replicas)
         or _refusal(replicas)
         or _exit(job, replicas)
@@ -42,12 +43,15 @@ def conclude(job: Job, attempt: Attempt, replicas: Sequence[Replica]) -> Verdict
         return as_stopped
     if job.goal == Goal.CANCEL:
         return Verdict(Outcome.CANCELLED, job.reason)
+    if setback == Setback.FALLBACK:
+        return as_stopped  # whatever the rest of its command went on to report
     if completed := _completion(job, replicas):
         return completed
     if setback and (lost := _loss(replicas)):
         return lost  # the survivors of a dead node fail long before anyone knows that it died
-    if setback in (Setback.FAILURE, Setback.RESTART, Setback.FALLBACK):
-        return _exit(job, replicas) or as_stopped  # an earlier exit may have been reported later
+    if setback in (Setback.FAILURE, Setback.RESTART):
+        # An earlier exit may have been reported later.
+        return _fallback(replicas) or _exit(job, replicas) or as_stopped
     return as_stopped
 
 
@@ -127,8 +131,6 @@ def _exit(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
     ]
     if not unasked:
         return None
-    if fallback := _fallback(replicas):
-        return fallback
     first = min(unasked, key=_order_of_blame)
     restart_code = job.spec.termination.restart_code
     if _was_noticed(first) and not first.signalled:
@@ -143,7 +145,7 @@ def _exit(job: Job, replicas: Sequence[Replica]) -> Verdict | None:
 
 
 def _fallback(replicas: Sequence[Replica]) -> Verdict | None:
-    """The reason alone counts: launchers change the restart code, and peers fail as the replica leaves."""
+    """The reason alone counts: a launcher may change the restart code, and a wrapper may run on past it."""
     for replica in replicas:
         if why := _progress(replica).restart_reason:
             reason = f"{replica.whereabouts} asked to be started again: {why.rstrip('.')}."

@@ -53,6 +53,7 @@ def observe(job_id: int, observations: Mapping[str, Observation], clock: Clock, 
             else:
                 change(replica, **noted)
             troubled |= seen.stalled_since is not None or seen.silent_since is not None
+            troubled |= bool(seen.progress and seen.progress.restart_reason)
         note_progress(job, attempt, replicas)
         if registered:
             record("replica.registered", f"{listed(registered)} registered.", actor=actor, job=job)

@@ -22,11 +22,21 @@ class Reservation:
     at: float
     # The cluster as it will be then.
     future: Cluster
+    # Whether a job that went ahead of it on a claim of `checkpoints` has yet to make that good.
+    is_overtaken: bool = False
 
     @cached_property
     def slots(self) -> Slots:
         """Most reservations bar nobody, and then need no place."""
         return place(self.future, self.job) or ()
+
+    def lends_to(self, job: JobView) -> bool:
+        """Whether the job can be expected to save and give the room back.
+
+        A new one can show that only by running. It is believed while no other is, so that false claims
+        cannot keep the room for ever.
+        """
+        return service.is_movable(job) or (job.checkpoints and not job.run_seconds and not self.is_overtaken)
 
     def describe(self, now: float) -> str:
         reserved = (
@@ -34,7 +44,8 @@ class Reservation:
             f"is reserved for {wording.job_and_needs(self.job)} and is ahead of it"
         )
         if self.at == math.inf:
-            return f"{reserved}. A job that has shown that it saves could go first."
+            saver = "has shown that it saves" if self.is_overtaken else "checkpoints"
+            return f"{reserved}. A job that {saver} could go first."
         return f"{reserved}. A job with a time limit under {wording.duration(self.at - now)} could go first."
 
 
@@ -69,7 +80,7 @@ class Reservations:
         return [
             each
             for each in binding
-            if not (ends <= each.at < math.inf or (service.is_movable(job) and can_leave <= each.at))
+            if not (ends <= each.at < math.inf or (each.lends_to(job) and can_leave <= each.at))
         ]
 
     def imminent(self) -> Slots:
@@ -107,8 +118,14 @@ class Reservations:
         for at, _, _, holder in departures:
             future.give_back(draft.slots[holder])
             if fits(future, job):
-                return Reservation(job, at, future)
+                return Reservation(job, at, future, self._is_overtaken(job))
         return None
+
+    def _is_overtaken(self, job: JobView) -> bool:
+        return any(
+            other.checkpoints and other.may_lose_work and other.placed_at > job.waiting_since
+            for other in self._draft.running
+        )
 
     def _gone_at(self, holder: JobView, job: JobView) -> float:
         draft = self._draft

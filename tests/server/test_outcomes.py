@@ -183,6 +183,16 @@ def test_a_replica_with_a_reason_to_start_again_does_so_at_no_cost(world, code, 
     assert not job.blames.exists()
 
 
+def test_a_wrapper_that_runs_on_after_its_trainer_asked_to_start_again_is_stopped(world):
+    job = world.start()
+    (replica,) = world.replicas(job)
+    world.progress(replica, phase="starting", restart_reason=DAMAGED)
+    assert world.order(replica).stop
+    world.progress(replica, phase="finished", step=5)  # its next command
+    world.exit(replica, 0)
+    assert (world.reload(job).state, world.outcomes(job)) == ("queued", ["preempted"])
+
+
 def test_starting_again_never_backs_off_and_is_bounded(world):
     job = world.start(retries="unlimited")
     for _ in range(10):

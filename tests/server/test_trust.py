@@ -199,3 +199,22 @@ def test_a_job_is_left_alone_while_its_saves_fail(world):
         "job.saved",
     ]
     assert not is_left_alone(world, job)
+
+
+def test_false_claims_cannot_keep_a_large_job_waiting_for_ever(world):
+    holder = world.start(gpu=1)
+    large = world.start(gpu=4)
+    first = world.start(gpu=1, checkpoints=True)
+    second = world.start(gpu=1, checkpoints=True)
+    assert [job.state for job in (large, first, second)] == ["queued", "running", "queued"]
+    assert second.reason.endswith("A job that has shown that it saves could go first.")
+    show(world, first, catches_notice=True)
+    world.settle()
+    assert world.reload(second).state == "running"
+
+    third = world.submit(gpu=1, checkpoints=True)
+    for job in (holder, first, second):
+        world.settle()
+        world.exit(world.replicas(job)[0])
+    world.settle()
+    assert [world.reload(job).state for job in (large, third)] == ["running", "queued"]
