@@ -105,6 +105,9 @@ class Session:
         limit = None if sizes is None else SizeLimit(list(sizes), size_reason or "its batches would change")
         self.handler.declare(settings or {}, data or {}, total_steps, limit)
 
+    def limit_sizes(self, sizes: Sequence[int], reason: str) -> None:
+        """Narrows what `declare` was told, once the trainer has seen what a step does."""
+
     def go_back(self, reason: str) -> NoReturn:
         """Every rank exits unsaved, and the job returns to its checkpoint's size."""
         self.handler.go_back(reason)

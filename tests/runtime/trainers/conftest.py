@@ -12,8 +12,8 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 IMPORTS = {
-    "torch": "import lightning, torch._dynamo; from transformers import Trainer",
-    "old": "import lightning; from transformers import Trainer",
+    "torch": "import lightning, torch._dynamo; from transformers import GPT2LMHeadModel, Trainer",
+    "old": "import lightning; from transformers import GPT2LMHeadModel, Trainer",
     "tensorflow": "import keras, tensorflow",
 }
 
