@@ -395,6 +395,7 @@ class WorkerPreemptionHandler:
         logger.warning(
             "Rank %d exits to restart, %s: %s", self.rank, state, progress.restart_reason or progress.notice
         )
+        self._signals.stop_launchers(self._restart_code)
         self._shut_down(exiting=True)
         self._exit(self._restart_code)
 

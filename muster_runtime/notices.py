@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Callable
 
 from muster_runtime.environment import grace_seconds, notice_signal, under_torchrun
@@ -20,6 +21,7 @@ from muster_runtime.termination import TerminationConfig
 logger = logging.getLogger(__name__)
 
 WATCH_SECONDS = 1.0
+ANSWER_SECONDS = 10.0
 
 
 class SignalListener:
@@ -37,7 +39,7 @@ class SignalListener:
         watched = config.termination_watcher_function is not None
         self._seconds = 0.0 if watched else min(config.time_till_termination, grace_seconds())
         self._deliver = deliver
-        self._delivered = False
+        self._delivered = threading.Event()
         self._delivering = threading.Lock()
         self._forking = threading.local()
         self._open = True
@@ -61,9 +63,23 @@ class SignalListener:
         """Returns once the notice has been delivered, by this thread or another."""
         with self._delivering:
             self.pending = False
-            if not self._delivered:
-                self._delivered = True
+            if not self._delivered.is_set():
+                self._delivered.set()
                 self._deliver(Notice(self._signal.name, self._seconds))
+
+    def stop_launchers(self, code: int) -> None:
+        """Keeps the script around this process from going on after it, as if training had ended.
+
+        Muster holds the launchers before it sends the signal, so a process that has had none asks for one.
+        """
+        if self._delivered.is_set() or not (reports := os.environ.get("MUSTER_REPORT_DIR")):
+            return
+        with suppress(OSError):  # nobody listens
+            descriptor = os.open(Path(reports, ".leaving"), os.O_WRONLY | os.O_NONBLOCK)
+            self._deliver = lambda _: None  # the answer is no news to the other ranks
+            with os.fdopen(descriptor, "w") as request:
+                request.write(f"{code}\n")
+            self._delivered.wait(ANSWER_SECONDS)
 
     def close(self, *, exiting: bool) -> None:
         """An exiting process ignores the signal from here on, or a late one would change its exit code."""

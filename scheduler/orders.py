@@ -9,7 +9,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 
 from jobs.gang import Gang
 from jobs.launch import identity, launch, preparation
-from jobs.models import Attempt, Job, Replica
+from jobs.models import Attempt, Job, Replica, Setback
 from jobs.prepared import prepared
 from jobs.states import LIVE_JOB_STATES, LIVE_REPLICA_STATES, UNRELEASED_STATES, Outcome, ReplicaState
 from jobs.vault import unseal
@@ -79,6 +79,12 @@ def _live_replicas(agent_id: int) -> QuerySet[Replica]:
     return Replica.objects.filter(pk__in=held.values("replica"), state__in=LIVE_REPLICA_STATES)
 
 
+def longest_grace(attempt: Attempt) -> float:
+    """How far a save may extend its grace. After a forced cancel, or in a broken gang, none can."""
+    may_save = attempt.grace != 0 and attempt.setback in ("", Setback.RESTART)
+    return attempt.job.queue.max_grace.total_seconds() if may_save else 0
+
+
 def _for_role(stop: Stop, attempt: Attempt, role: str) -> Stop:
     spec = attempt.job.spec
     may_finish = attempt.stop_cause == Outcome.SUCCEEDED and spec.clean_up == "none"
@@ -93,7 +99,11 @@ def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
     stop = Stop(
         signal=spec.termination.signal,
         grace=spec.termination.grace if attempt.grace is None else attempt.grace,
+        longest_grace=longest_grace(attempt),
         dump_stacks=attempt.stop_cause == Outcome.HUNG,
+    )
+    termination = Stop(
+        signal=stop.signal, grace=spec.termination.grace, longest_grace=job.queue.max_grace.total_seconds()
     )
     owner = Owner(account=job.owner.unix_account or job.owner.get_username(), admin=job.owner.is_superuser)
     return [
@@ -101,7 +111,7 @@ def _orders(attempt: Attempt, replicas: list[Replica]) -> list[Order]:
             key=replica.key,
             title=f"{replica} of {attempt}",
             node=replica.node_name,
-            termination=Stop(signal=stop.signal, grace=spec.termination.grace),
+            termination=termination,
             preparation=_preparation(attempt, replica, secrets),
             owner=owner,
             memory_limit=None if spec.kubeflow or container else replica.placement.memory or None,

@@ -1,6 +1,7 @@
 """Reads the database into the core's plain data. It touches live rows only."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from jobs.models import Attempt, Job, Queue, Role, SizeLimit
-from jobs.states import LIVE_REPLICA_STATES, JobState
+from jobs.states import LIVE_REPLICA_STATES, JobState, ReplicaState
 from scheduler import live_rows as rows
 from scheduler.closings import Closings
 from scheduler.core import (
@@ -29,6 +30,7 @@ from scheduler.core import (
 )
 from scheduler.core.affinity import Requirement
 from scheduler.foreign import foreign_slots
+from scheduler.orders import longest_grace
 
 # Beyond its grace, how long a replica may take to go before the scheduler stops counting on its room.
 OVERDUE_SECONDS = 30.0
@@ -153,6 +155,19 @@ def _view(job: JobRow, roles: Sequence[RoleView], **more: Any) -> JobView:
     )
 
 
+def _end_of_grace(attempt: Attempt, began: float, grace: float) -> float:
+    """An agent extends the grace while a replica saves."""
+    if time.time() < began + grace:
+        return began + grace
+    latest = began + max(grace, longest_grace(attempt))
+    ends = [
+        latest if progress.phase == "saving" else replica.saved_at.timestamp() if replica.saved_at else began
+        for replica in attempt.replicas.filter(state=ReplicaState.STOPPING)
+        if (progress := replica.progress)
+    ]
+    return min(max([began + grace, *ends]), latest)
+
+
 def _with_gang(view: JobView, job: JobRow, attempt: Attempt, held: _Holdings) -> JobView:
     roles = view.roles
     sizes = [sum(slot.role == role.name for slot in held.slots) for role in roles]
@@ -170,7 +185,7 @@ def _with_gang(view: JobView, job: JobRow, attempt: Attempt, held: _Holdings) ->
     gone_by = math.inf
     if held.stopping_at:
         grace = attempt.job.spec.termination.grace if attempt.grace is None else attempt.grace
-        gone_by = held.stopping_at.timestamp() + grace + OVERDUE_SECONDS
+        gone_by = _end_of_grace(attempt, held.stopping_at.timestamp(), grace) + OVERDUE_SECONDS
     return replace(
         view,
         roles=roles or view.roles,

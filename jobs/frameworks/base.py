@@ -1,10 +1,15 @@
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from jobs.gang import Gang, Member
 from jobs.spec.schema import JobSpec
 
 SHELL = "/bin/sh"
+_SETS_EXIT_TRAP = re.compile(r"\btrap\s.*\s(EXIT|0)\b", re.DOTALL)
+# Unlike bash, dash skips an EXIT trap when a signal ends it. bash catches SYS too, which tells an agent
+# that the shell does not pass the notice on.
+_EXIT_ON_SIGNALS = "trap 'exit 143' HUP TERM USR1 USR2 SYS; "
 
 Variables = Mapping[str, object]
 
@@ -35,7 +40,7 @@ class Framework:
         """A role's command, before its `$(NAME)`s are expanded. Empty if it has none."""
         given = spec.roles[role]
         if isinstance(given.command, str):
-            return [SHELL, "-c", given.command.replace("$", "$$")]  # its dollars are the shell's
+            return shell_command(given.command.replace("$", "$$"))  # its dollars are the shell's
         words = [*(given.command or ()), *(given.args or ())]
         return words if words or spec.in_container(role) else self.default_command(spec, role)
 
@@ -85,3 +90,7 @@ def role_problems(
             yield f"roles.{name}", f"{title} has no such role; use one of {', '.join(known)}"
         elif name in single and role.replicas.max > 1:
             yield f"roles.{name}.replicas", f"{title} allows one {name}; make it 1"
+
+
+def shell_command(script: str) -> list[str]:
+    return [SHELL, "-c", _EXIT_ON_SIGNALS + script if _SETS_EXIT_TRAP.search(script) else script]

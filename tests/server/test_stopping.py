@@ -4,7 +4,9 @@ import time
 from datetime import timedelta
 
 import pytest
+from django.db.models import F
 
+from jobs.models import Replica
 from jobs.spec.errors import SpecError
 from jobs.states import Conflict
 from muster.protocol import Exit, Stage
@@ -50,7 +52,8 @@ def test_a_forced_cancel_cuts_short_the_grace_of_an_earlier_stop(world):
     job = world.start()
     jobs.preempt(job.pk, actor=world.actor)
     jobs.cancel(job.pk, actor=world.actor, force=True)
-    assert world.order(world.replicas(job)[0]).stop.grace == 0
+    stop = world.order(world.replicas(job)[0]).stop
+    assert (stop.grace, stop.longest_grace) == (0, 0)
     assert (world.finish_stop(job, 137).state, world.outcomes(job)) == ("cancelled", ["cancelled"])
 
 
@@ -160,6 +163,20 @@ def test_grace_grows_with_the_measured_save_up_to_the_queues_cap(world, save_sec
     world.progress(replica, save_seconds=save_seconds, step_seconds=1)
     jobs.preempt(job.pk, actor=world.actor)
     assert world.order(replica).stop.grace == grace
+
+
+@pytest.mark.parametrize(("phase", "victims"), [("saving", 1), ("training", 2)])
+def test_the_room_of_a_job_that_saves_beyond_its_grace_is_waited_for(world, phase, victims):
+    running = [world.start(gpu=2, checkpoints=True) for _ in range(2)]
+    world.submit(gpu=2, priority=5)
+    world.settle()
+    (victim,) = [job for job in running if job.attempts.get().stopping_at]
+    (replica,) = world.replicas(victim)
+    assert world.order(replica).stop.longest_grace == 3600
+    world.progress(replica, phase=phase, step=9)
+    Replica.objects.filter(pk=replica.pk).update(stopping_at=F("stopping_at") - timedelta(minutes=10))
+    world.settle()
+    assert sum(bool(job.attempts.get().stopping_at) for job in running) == victims
 
 
 def test_grace_grows_for_a_script_that_saves_by_itself(world):

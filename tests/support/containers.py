@@ -9,8 +9,7 @@ from tests.support.training import final_line, steps_in
 from tests.support.waiting import wait_until
 
 LOCKSTEP = Path(__file__).with_name("lockstep.py")
-# The `echo` keeps the shell between the container's first process and the trainer.
-WRAPPED_LOCKSTEP = "python lockstep.py; code=$?; echo left with $code; exit $code"
+WRAPPED_LOCKSTEP = "trap 'echo tidied' EXIT; python lockstep.py; code=$?; echo went on; exit $code"
 PYTHON_RIGHTS = [f"host-path-ro:{folder}" for folder in PYTHON_FOLDERS]
 PYTHON_MOUNTS = [{"host_path": folder, "path": folder, "read_only": True} for folder in PYTHON_FOLDERS]
 
@@ -45,8 +44,8 @@ def await_steps(cluster, job, attempt):
 
 
 def notice_passed_the_shell(cluster, job, attempt):
-    """One rank is enough: the other may save on its word, and be leaving by the time its own notice comes."""
-    return "left with 42" in cluster.logs(job, attempt=attempt)
+    logs = cluster.logs(job, attempt=attempt)
+    return logs.count("exits to restart") == logs.count("tidied") > 0 and "went on" not in logs
 
 
 def finish(cluster, job):

@@ -8,10 +8,13 @@ from contextlib import suppress
 from muster.agent.accounts import Account, hand_over
 from muster.agent.drivers import kit
 from muster.agent.drivers.container.engine import Engine, EngineError
+from muster.agent.drivers.kit.testimony import read_testimony
 from muster.agent.drivers.process.folder import Containment, ReplicaFolder
-from muster.agent.drivers.process.supervisor import LOOK_SECONDS, Supervisor
+from muster.agent.drivers.process.notice import phases
+from muster.agent.drivers.process.supervisor import LOOK_SECONDS, Ending, Supervisor
+from muster.agent.grace import Grace
 from muster.files import write_atomically
-from muster.protocol import Launch, Refusal, Stage, Stop
+from muster.protocol import Exit, Launch, Refusal, Stage, Stop
 
 # Variables and secrets go in by file. The client's arguments are public, and its environment steers it.
 LAUNCH_SCRIPT = ".launch"
@@ -66,18 +69,33 @@ class ContainerSupervisor(Supervisor):
         """The client needs the agent's rights. The engine gives the container the job's."""
         return None
 
-    def _give_notice(self, stop: Stop) -> None:
-        began, is_given = time.monotonic(), False
-        # The grace is read afresh, because a forced cancel shortens it.
-        while (
-            self._is_running() and (left := began + (self._stop_order() or stop).grace - time.monotonic()) > 0
-        ):
-            is_given = is_given or self._ask_keeper("notice", stop.signal)  # it may not have started yet
-            self._wait(min(left, LOOK_SECONDS if is_given else 0.1))
+    def _listen_for_leaving(self) -> None:
+        """The keeper does."""
 
-    def _dump_stacks(self) -> None:
+    def _gather_evidence(self) -> float:
+        if (evidence := read_testimony(self._folder.reports).evidence) != self._status.evidence:
+            self._publish(evidence=evidence)
+        return LOOK_SECONDS
+
+    def _give_notice(self, stop: Stop) -> Ending:
+        grace, is_given, reports = Grace(time.monotonic()), False, self._folder.reports
+        while self._is_running():
+            is_saving = "saving" in phases(reports).values()
+            if (left := grace.left(self._stop_order() or stop, is_saving=is_saving)) <= 0:
+                break
+            is_given = is_given or self._ask_keeper("notice", stop.signal)  # it may not have started yet
+            self._wait(min(left, 1 if is_given else 0.1))
+        return Ending()
+
+    def _dump_stacks(self) -> Ending:
         self._ask_keeper("dump")
         self._wait_for_exit(DETACH_SECONDS)
+        return Ending(is_cut_short=True)
+
+    def _finish(self, exit: Exit) -> None:
+        self._gather_evidence()
+        is_cut_short = exit.cut_short or read_testimony(self._folder.reports).cut_short
+        super()._finish(exit.model_copy(update={"cut_short": is_cut_short}))
 
     def _kill_tree(self) -> int:
         """Under Docker, the container's processes are not in this tree."""

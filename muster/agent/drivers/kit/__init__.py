@@ -28,10 +28,8 @@ def kit_files() -> dict[str, bytes]:
         archive.writestr(
             zipfile.ZipInfo("sitecustomize.py"), (package / "hooks/sitecustomize.py").read_bytes()
         )
-    return {
-        "keeper.sh": Path(__file__).with_name("keeper.sh").read_bytes(),
-        "runtime.zip": runtime.getvalue(),
-    }
+    scripts = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.sh"))}
+    return scripts | {"runtime.zip": runtime.getvalue()}
 
 
 def prelude(preparation: Preparation) -> str:

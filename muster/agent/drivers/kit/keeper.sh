@@ -1,36 +1,72 @@
 # Does inside a container what a supervisor does on a host. Any POSIX shell can run it.
 #
 #   run COMMAND...             the container's first process
-#   notice SIGNAL [HOOK...]    signals that command, once, after running the pod's own preStop hook
+#   notice SIGNAL [HOOK...]    gives that command its notice, once, after running the pod's own preStop hook
 #   notice-first SIGNAL [...]  the same, where the image's entrypoint is the first process
 #   dump                       has its Python processes print their stacks, then kills it
 #
-# shellcheck shell=sh
-reports=/muster/reports
+# shellcheck shell=sh disable=SC2046,SC2086,SC2154 source-path=SCRIPTDIR
+reports=${MUSTER_REPORT_DIR:-/muster/reports}
+noticed=$reports/.noticed
+# shellcheck source=launchers.sh
+. "${0%/*}/launchers.sh"
 
 run() {
   ulimit -S -c 0 # or a dump would leave a core as large as the model
   exec 2>&1
   trap : TERM # the kubelet's; the command has had its notice by then
   [ -z "${MUSTER_RELAY-}" ] || relay_for_ever &
-  # Not in the background, where it would ignore SIGINT.
-  /bin/sh "$0" become "$@"
+  # Not in the background, where it would ignore SIGINT. The shell's words for a signal are no part of the log.
+  { (exec 2>&1 /bin/sh "$0" become "$@"); } 2>/dev/null
   code=$?
+  while [ -e "$noticed" ] && [ ! -e "$noticed/over" ]; do nap; done
+  [ ! -e "$noticed/launcher" ] || [ ! -s "$reports/.asked" ] || read -r code <"$reports/.asked"
+  [ ! -e "$noticed" ] || [ "$code" = 0 ] || : >"$noticed/unfinished"
+  testify
   [ -z "${MUSTER_RELAY-}" ] || relay
-  exit $code
+  exit "$code"
 }
 
 become() {
   echo $$ >"$reports/.pid"
   eval "${MUSTER_PRELUDE-}"
   unset MUSTER_PRELUDE MUSTER_RELAY
+  (/bin/sh "$0" attend "${MUSTER_SIGNAL:-SIGTERM}" </dev/null >/dev/null 2>&1 &)
   export PYTHONPATH="/muster/kit/runtime.zip${PYTHONPATH:+:$PYTHONPATH}"
   exec "$@"
 }
 
-# In a pod, muster_runtime's reports reach the agent through the log.
+attend() {
+  top=$(command_pid) signal=${1#SIG}
+  : >"$reports/.started"
+  printf '%s\n' "$MUSTER_CHECKPOINT_DIR" "$MUSTER_OUTPUT_DIR" "$PWD" >"$reports/.folders"
+  gather_evidence &
+  # A trainer that is about to exit for a restart writes its exit code here.
+  mkfifo "$reports/.leaving" && read -r code <"$reports/.leaving" || return
+  echo "$code" >"$reports/.asked"
+  mkdir "$noticed" || return
+  trap '' TERM # a script's trap may signal the whole group
+  (give_notice) &
+  # No agent knows of this notice, so its grace is kept here.
+  seconds=${MUSTER_GRACE%.*}
+  while [ ! -e "$noticed/over" ] && { [ $((seconds -= 1)) -ge 0 ] || any_alive $(attached saving); }; do sleep 1; done
+  [ -e "$noticed/over" ] || { read_tree "$top" && kill -s KILL $(family "$top") $(attached); }
+}
+
+nap() {
+  sleep 0.1 2>/dev/null || sleep 1
+}
+
+command_pid() {
+  until [ -s "$reports/.pid" ]; do nap; done
+  cat "$reports/.pid"
+}
+
+# Reports
+
+# In a pod, the reports reach the agent through the log.
 relay() {
-  for file in "$reports"/[0-9]*.json; do
+  for file in "$reports/keeper.json" "$reports"/[0-9]*.json; do
     [ -f "$file" ] || continue
     read -r report <"$file"
     printf '\036muster-report %s\n' "$report"
@@ -40,6 +76,7 @@ relay() {
 relay_for_ever() {
   pause=1 last=
   while sleep $pause; do
+    [ ! -e "$noticed" ] || pause=1
     now=$(relay)
     [ "$now" != "$last" ] || continue
     relay
@@ -47,106 +84,174 @@ relay_for_ever() {
   done
 }
 
-# Prints one field of a process's status.
-field() {
-  while read -r name value _; do
-    [ "$name" != "$2:" ] || echo "$value"
-  done <"/proc/$1/status"
+# Prints the ids of the processes that use muster_runtime; with an argument, only those in that phase.
+attached() {
+  for file in "$reports"/[0-9]*.json; do
+    [ -f "$file" ] || continue
+    read -r report <"$file"
+    case $report in *"\"phase\": \"${1-}"*) ;; *) continue ;; esac
+    report=${report#*'"pid": '}
+    printf '%s ' "${report%%[!0-9]*}"
+  done
+}
+
+# Evidence
+
+gather_evidence() {
+  pause=1
+  while sleep $pause && is_alive "$top" && [ -z "$(attached)" ] && [ ! -e "$noticed" ]; do
+    if (read_tree "$top" && catches_notice "$top"); then : >"$reports/.catches"; else rm -f "$reports/.catches"; fi
+    look_for_checkpoint
+    testify
+    pause=$((pause < 30 ? pause + 1 : 30))
+  done
+}
+
+look_for_checkpoint() {
+  read -r checkpoints <"$reports/.folders"
+  [ -e "$reports/.wrote" ] || ! is_written_in "$checkpoints" "$reports/.started" || : >"$reports/.wrote"
+}
+
+# Whether a folder has a file that is newer than the second argument. evidence.py passes over the same names.
+is_written_in() {
+  [ -d "$1" ] && [ "$1" != / ] && find "$1/" -xdev -mindepth 1 \
+    \( -name '.*' -o -name __pycache__ -o -name wandb -o -name '*.log' -o -name '*.out' -o -name '*.err' \
+    -o -name '*tfevents*' \) -prune -o -type f -size +0 -newer "$2" -print | read -r _
+}
+
+look_after_notice() {
+  look_for_checkpoint
+  saved=false
+  while read -r folder; do
+    ! is_written_in "$folder" "$noticed/at" || { saved=true && break; }
+  done <"$reports/.folders"
+  echo $saved >"$noticed/saved"
+}
+
+testify() {
+  catches=false wrote=false saved=null cut_short=false
+  [ ! -e "$reports/.catches" ] || catches=true
+  [ ! -e "$reports/.wrote" ] || wrote=true
+  [ ! -s "$noticed/saved" ] || read -r saved <"$noticed/saved"
+  [ ! -e "$noticed/launcher" ] && [ ! -e "$noticed/unfinished" ] || cut_short=true
+  evidence="\"catches_notice\": $catches, \"wrote_checkpoint\": $wrote, \"saved_on_notice\": $saved"
+  echo "{\"evidence\": {$evidence}, \"cut_short\": $cut_short}" >"$reports/.draft-$$"
+  mv "$reports/.draft-$$" "$reports/keeper.json"
 } 2>/dev/null
 
-children() {
-  for status in /proc/[0-9]*/status; do
-    while read -r name value _; do
-      case $name in
-        State:) [ "$value" != Z ] || break ;;
-        Pid:) pid=$value ;;
-        PPid:) [ "$value" != "$1" ] || echo "$pid"; break ;;
-      esac
-    done <"$status"
-  done
-} 2>/dev/null
-
-# Children first.
-tree() {
-  for child in $(children "$1"); do (tree "$child"); done
-  echo "$1"
-}
-
-is_alive() {
-  case $(field "$1" State) in "" | Z) return 1 ;; esac
-}
-
-would_only_die() {
-  case $(readlink "/proc/$1/exe") in
-    */sh | */ash | */bash | */busybox | */dash | */ksh | */zsh) ;;
-    *) return 1 ;;
-  esac
-  case $signal in HUP) bit=0 ;; INT) return ;; QUIT) bit=2 ;; USR1) bit=9 ;; USR2) bit=11 ;; *) bit=14 ;; esac
-  caught=$(field "$1" SigCgt)
-  caught=$((0x0${caught#????????}))
-  # Shells catch SIGINT of their own accord, and bash catches every fatal signal to run an EXIT trap.
-  [ $((caught >> bit & 1)) = 0 ] || [ $((caught >> 30 & 1)) = 1 ]
-}
-
-# The topmost process, looking through shells that have no trap for the signal.
-targets() {
-  workers=
-  for child in $(would_only_die "$1" && children "$1"); do
-    # In `train | tee log`, signalling tee would break the trainer's pipe before it has saved.
-    case $(field "$child" Name) in
-      awk | cat | gawk | grep | mawk | sed | tee | tr | ts) ;;
-      *) workers="$workers $child" ;;
-    esac
-  done
-  for worker in $workers; do (targets "$worker"); done
-  [ -n "$workers" ] || echo "$1"
-}
+# The notice. notice.py gives it in the same way, and says why.
 
 give_notice() {
-  top=$1 signal=${2#SIG}
-  shift 2
-  mkdir "$reports/.noticed" 2>/dev/null || return 1
+  : >"$noticed/at"
   "$@"
-  chosen=$(targets "$top")
-  # shellcheck disable=SC2086
-  kill -s "$signal" $chosen
+  read_tree "$top"
+  trainers=$(attached) told='' chosen='' settled=''
+  route "$top" && hold "$top"
+  awaited=$(listeners "$top")
+  [ "$top" = 1 ] || awaited="$awaited $top" # the kubelet signals the first process once this is over
+  for pid in $chosen $awaited; do readlink "/proc/$pid/cwd"; done >>"$reports/.folders"
+  tell $chosen
+  while tell_attached && any_alive $awaited $told; do nap; done
+  wait
+  for _ in 1 2 3 4 5 6 7 8 9 10; do ! any_alive $(of_kind filter "$top") || nap; done
+  for pid in $told; do is_among "$pid" $(attached finished) || : >"$noticed/unfinished"; done
+  [ -n "$(attached)" ] || look_after_notice
+  : >"$noticed/over"
 }
 
-# A shell that goes on after what it ran has obeyed the signal gets it too.
-see_it_out() {
-  for pid in $chosen; do
-    while is_alive "$pid"; do sleep 1; done
+tell() {
+  for pid; do
+    kill -s "$signal" "$pid" && told="$told $pid"
+    ! is_among "$pid" $trainers || settled="$settled $pid"
   done
-  sleep 1
-  kill -s "$signal" "$top"
 }
 
-command_pid() {
-  until [ -s "$reports/.pid" ]; do sleep 1; done
-  cat "$reports/.pid"
+# Those that no route led to, and any that has begun to report since.
+tell_attached() {
+  trainers=$(attached)
+  for trainer in $trainers; do is_among "$trainer" $settled || tell "$trainer"; done
+}
+
+# Holds the launchers back, and adds the trainers to $chosen.
+hold() {
+  eval "set -- $1 \$behind_$1"
+  recall "$1"
+  if [ $# = 1 ]; then
+    is_alive "$1" && chosen="$chosen $1"
+    return
+  fi
+  outputs=
+  case $kind in
+    wrapper | ranks) ;;
+    shell | tasks) kill -s STOP "$1" ;;
+    *) if may_serve "$1"; then outputs=/proc/$2/fd/1; else kill -s STOP "$1"; fi ;;
+  esac
+  [ -p "$outputs" ] || outputs=/dev/null
+  { release "$@" & } 3>>"$outputs"
+  shift
+  for child; do hold "$child"; done
+}
+
+# Signals a launcher once all that is behind it has gone.
+release() {
+  launcher=$1
+  shift
+  while any_alive "$@"; do
+    for child; do
+      [ "$kind" != ranks ] || is_alive "$child" || kill -s STOP "$launcher"
+    done
+    nap
+  done
+  naps=0
+  while [ "$kind" = wrapper ] && is_alive "$launcher" && [ $((naps += 1)) -le 50 ]; do nap; done
+  is_alive "$launcher" || return
+  : >"$noticed/launcher"
+  kill -s "$(ending_signal "$launcher")" "$launcher"
+  kill -s CONT "$launcher"
+}
+
+ending_signal() {
+  recall "$1"
+  case $kind/$signal in
+    shell/INT | shell/QUIT) handles "$1" || signal=TERM ;;
+    shell/* | other/* | helper/*) ;;
+    *) signal=TERM ;;
+  esac
+  ! has "$ignored" "$signal" || signal=TERM
+  echo "$signal"
+}
+
+may_serve() {
+  for link in "/proc/$1/fd/"*; do
+    [ "${link##*/}" -le 2 ] || { [ ! -p "$link" ] && [ ! -S "$link" ] && [ ! -c "$link" ]; } || return 0
+  done
+  return 1
 }
 
 dump() {
   top=$(command_pid)
-  all=$(tree "$top")
-  # shellcheck disable=SC2086
+  read_tree "$top"
+  all=$(family "$top")
   kill -s STOP $all
   sleep 1 # until every node's ranks are frozen, or the others would show only this one's death
   printf '\nmuster: this replica is hung; the stacks of its Python processes follow\n' >>"/proc/$top/fd/2"
   for pid in $all; do
-    case $(readlink "/proc/$pid/exe") in
-      */python*) kill -s ABRT "$pid" && kill -s CONT "$pid" && sleep 1 ;;
-    esac
+    recall "$pid"
+    [ -z "$python" ] || { kill -s ABRT "$pid" && kill -s CONT "$pid" && sleep 1; }
   done
-  # shellcheck disable=SC2086
   kill -s KILL $all
 }
 
 action=$1
 shift
 case $action in
-  run | become | dump) "$action" "$@" ;;
-  notice) if give_notice "$(command_pid)" "$@"; then (see_it_out) </dev/null >/dev/null 2>&1 & fi ;;
-  # The kubelet signals the first process as soon as this returns.
-  notice-first) if give_notice 1 "$@"; then see_it_out; fi ;;
+  run | become | attend | dump) "$action" "$@" ;;
+  notice | notice-first)
+    signal=${1#SIG}
+    shift
+    if [ "$action" = notice ]; then top=$(command_pid); else top=1; fi
+    mkdir "$noticed" 2>/dev/null || exit 0
+    give_notice "$@" </dev/null >/dev/null 2>&1 &
+    [ "$action" = notice ] || wait
+    ;;
 esac

@@ -63,6 +63,12 @@ class Pod:
     def main(self) -> str:
         return self.annotation(MAIN)
 
+    @property
+    def notice_command(self) -> list[str]:
+        """The main container's preStop hook."""
+        main: Json = next(each for each in self.json["spec"]["containers"] if each["name"] == self.main)
+        return list(main.get("lifecycle", {}).get("preStop", {}).get("exec", {}).get("command", ()))
+
     def label(self, name: str) -> str:
         return str(self.json["metadata"].get("labels", {}).get(name, ""))
 

@@ -72,6 +72,13 @@ class Pods:
         """Any change makes the kubelet look at the pod at once."""
         self._patch(pod, annotations={marks.NUDGED: _now()})
 
+    def give_notice(self, pod: Pod) -> bool:
+        """Runs its preStop hook without deleting it. Returns whether that worked."""
+        try:
+            return self._api.execute(pod.path, pod.main, pod.notice_command) is None
+        except KubernetesError:
+            return False
+
     def dump_stacks(self, pod: Pod) -> None:
         with tolerating(0):  # the container ends under the command
             self._api.execute(pod.path, pod.main, [*kit.KEEPER, "dump"])

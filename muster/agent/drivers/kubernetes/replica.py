@@ -17,6 +17,7 @@ from muster.agent.drivers.kubernetes.pods import Pods
 from muster.agent.drivers.kubernetes.supplies import Supplies
 from muster.agent.drivers.kubernetes.tail import Tail
 from muster.agent.drivers.kubernetes.work import Work
+from muster.agent.grace import Grace
 from muster.agent.progress import stalled_since
 from muster.protocol import Exit, Observation, Order, Refusal, Registration, Stage, Stop
 
@@ -61,12 +62,14 @@ class Replica:
         self._refusal: Refusal | None = None
         self._exit: Exit | None = None
         self._stop_at: float | None = None
+        self._grace: Grace | None = None
         self._released = False
         self._nudge_at: float | None = None
         self._nudge_pause = FIRST_NUDGE_SECONDS
         self._mounts_checked_at = time.monotonic()
         # Files, so that the next agent does not take our own deletion for an eviction.
         self._deleted, self._signalled = folder / "deleted", folder / "signalled"
+        self._noticed = folder / "noticed"  # it has had its notice without being deleted
 
     def __str__(self) -> str:
         return self.order.title if self.order else f"Replica {self.key}"
@@ -79,7 +82,8 @@ class Replica:
         if (tail := self._tail) is None:
             return self._seen
         progress, now, order = tail.transcript.progress, time.monotonic(), self.order
-        facts: dict[str, object] = {"progress": progress}
+        evidence = None if progress else tail.transcript.testimony.evidence
+        facts: dict[str, object] = {"progress": progress, "evidence": evidence}
         is_in_sight = now - (tail.sighted_at or now) > RELAY_SECONDS
         if order and not order.stop and is_in_sight and not (self._exit or self.is_over):
             facts["stalled_since"] = stalled_since(progress, order.watch, now - RELAY_SECONDS)
@@ -153,12 +157,14 @@ class Replica:
         out_of_memory = pod.termination.get("reason") == "OOMKilled" and code != 0
         # The kubelet gives whole seconds, which could not say who failed first.
         times = [pod.termination["finishedAt"], self._tail and self._tail.transcript.stamp]
+        killed = code == 137 and (signalled or evicted) and not out_of_memory
         return Exit(
             code=code,
             at=max(on_our_clock(each) for each in times if isinstance(each, str) and each),
             signalled=signalled,
             evicted=evicted,
-            killed=code == 137 and (signalled or evicted) and not out_of_memory,
+            killed=killed,
+            cut_short=killed or bool(self._tail and self._tail.transcript.testimony.cut_short),
             out_of_memory=out_of_memory,
         )
 
@@ -251,6 +257,10 @@ class Replica:
         self._stop_at = min(self._stop_at or math.inf, time.monotonic() + stop.delay)
         if (left := self._stop_at - time.monotonic()) > 0:
             return left
+        if pod.grace is None and not self._exit and (keeps := self._keep_grace(pod, stop)) is not None:
+            if keeps > 0:
+                return min(keeps, 1.0)
+            stop = KILL
         grace = max(math.ceil(stop.grace), 1)
         if pod.grace is None:
             self.folder.mkdir(exist_ok=True)
@@ -263,10 +273,29 @@ class Replica:
             self._site.pods.delete(pod, grace)
         return 1.0
 
+    def _keep_grace(self, pod: Pod, stop: Stop) -> float | None:
+        """The seconds that are left, if it is the agent that keeps the grace, and not the kubelet.
+
+        A deleted pod's grace cannot be extended, so one that reports its saves is deleted only at the end.
+        """
+        progress = self._tail and self._tail.transcript.progress
+        if not self._noticed.exists():
+            if not progress or stop.longest_grace <= stop.grace:
+                return None
+            self._signalled.touch()
+            if not self._site.pods.give_notice(pod):
+                return None
+            self._noticed.touch()
+        if self._grace is None:
+            self._grace = Grace(time.monotonic() - (time.time() - self._noticed.stat().st_mtime))
+        return self._grace.left(stop, is_saving=bool(progress and progress.phase == "saving"))
+
     def _retire(self) -> float | None:
         if self._tail:
             self._tail.abandon()
         if self.pod and not self.pod.annotation(marks.RETIRED):
+            if self._noticed.exists() and self.pod.kill_at is None:  # no pod that was stopped is kept
+                self._site.pods.delete(self.pod, grace=1)
             self._site.pods.retire(self.pod)
         shutil.rmtree(self.folder, ignore_errors=True)
         return None

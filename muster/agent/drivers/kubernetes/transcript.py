@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from muster.agent.allowance import LogAllowance
+from muster.agent.drivers.kit.testimony import FILE_NAME, read_testimony
 from muster.agent.drivers.kubernetes.pod import on_our_clock
 from muster.agent.progress import read_progress
 from muster.files import write_atomically
@@ -26,7 +27,7 @@ class Transcript:
         self.output_at = time.monotonic()
         self._log, self._cursor, self._reports = folder / "log", folder / "cursor", folder / "reports"
         self._reports.mkdir(parents=True, exist_ok=True)
-        self.progress = read_progress(self._reports)
+        self.progress, self.testimony = read_progress(self._reports), read_testimony(self._reports)
         # The last line's timestamp, how much of that line has been taken, and the file's size by then.
         self.stamp, self._taken, self._size = "", 0, 0
         with suppress(OSError, ValueError):
@@ -97,6 +98,10 @@ class Transcript:
         """Its instants are on the node's monotonic clock. The latest cannot be after its line was written."""
         with suppress(ValueError, LookupError, TypeError, RecursionError, OverflowError, OSError):
             report = json.loads(text)
+            if "evidence" in report:
+                write_atomically(self._reports / FILE_NAME, json.dumps(report))
+                self.testimony = read_testimony(self._reports)
+                return
             instants = {name: float(report[name]) for name in _INSTANTS if report[name] is not None}
             written_at = min(on_our_clock(self.stamp), time.monotonic())
             self._clock_offset = min(self._clock_offset, written_at - max(instants.values()))

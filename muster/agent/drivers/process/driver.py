@@ -289,6 +289,7 @@ class ProcessDriver:
             exit=status.exit,
             refusal=status.refusal,
             progress=progress,
+            evidence=None if progress else status.evidence,
             stalled_since=stalled_since(progress, brief.watch, now) if watched else None,
             silent_since=self._silent_since(folder, brief.watch.silence_timeout, now) if watched else None,
         )

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from muster.agent.accounts import Account, hand_over
 from muster.files import read_untrusted, rewrite
-from muster.protocol import Exit, Launch, Message, Refusal, Stage, Stop, Watch
+from muster.protocol import Evidence, Exit, Launch, Message, Refusal, Stage, Stop, Watch
 
 MAX_VARIABLES_BYTES = 4 << 20
 M = TypeVar("M", bound=Message)
@@ -65,6 +65,7 @@ class Status(Message):
     started_at: float | None = None
     exit: Exit | None = None
     refusal: Refusal | None = None
+    evidence: Evidence | None = None
 
 
 class ReplicaFolder:
@@ -73,6 +74,8 @@ class ReplicaFolder:
         self.key = path.name
         self.log = path / "log"
         self.reports = path / "reports"
+        # A trainer that is about to exit for a restart writes its exit code here.
+        self.leaving = self.reports / ".leaving"
         self.variables = path / "variables"
         self.bell = path / "bell"
         self.agent_bell = path.parent.parent / "bell"

@@ -12,13 +12,12 @@ import time
 from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
-
-import psutil
+from typing import Any, NamedTuple
 
 from muster.agent.accounts import Account, acting_as
 from muster.agent.allowance import LogAllowance
 from muster.agent.drivers.process import tree
+from muster.agent.drivers.process.evidence import Witness
 from muster.agent.drivers.process.folder import (
     KILL,
     Brief,
@@ -29,8 +28,10 @@ from muster.agent.drivers.process.folder import (
     ring,
     silence,
 )
+from muster.agent.drivers.process.notice import Notice, phases
 from muster.agent.drivers.process.program import JobFaultError, check_program
 from muster.agent.drivers.process.turns import Turn, pause
+from muster.agent.grace import Grace
 from muster.files import last_line
 from muster.protocol import Exit, Launch, Refusal, Stage, Stop
 from muster.units import about_memory
@@ -38,13 +39,21 @@ from muster.units import about_memory
 LOOK_SECONDS = 5.0
 # Output wakes the agent at most this often.
 RING_SECONDS = 0.1
-# How long a wrapper shell may go on after what it ran has obeyed the signal.
-SHELL_SECONDS = 1.0
+# How often it looks at a replica that has had its notice.
+NOTICE_SECONDS = 0.05
 # Every node's ranks are frozen before any is aborted, or the others would show only its death.
 FREEZE_SECONDS = 1.0
 DUMP_SECONDS = 5.0
 UNKILLABLE_SECONDS = 60.0
 WEIGH_SECONDS = 1.0
+
+
+class Ending(NamedTuple):
+    """What came of stopping a command."""
+
+    is_cut_short: bool = False
+    has_ended_launcher: bool = False
+    is_overdue: bool = False  # a trainer is still there, though the command may have ended
 
 
 class Supervisor:
@@ -53,10 +62,13 @@ class Supervisor:
         self._bell = open_bell(folder.bell)
         self._log = os.open(folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._output: int | None = None
+        self._leaving: int | None = None
+        self._asked_code: int | None = None  # of a trainer that is exiting for a restart
         self._ring_at, self._rung_at = math.inf, 0.0
         self._status = Status(stage=Stage.PREPARING)
         self._last_brief: Brief
         self._child: subprocess.Popen[bytes]  # kept, or subprocess would reap it for us
+        self._witness: Witness
         self._wait_status: int | None = None
         self._exited_at = 0.0
         self._evicted = self._over_limit = False
@@ -68,6 +80,7 @@ class Supervisor:
         signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_evicted", True))
+        self._listen_for_leaving()
         if (setup := self._brief().setup) and not self._set_up(setup):
             return
         try:
@@ -87,6 +100,10 @@ class Supervisor:
                 return
             self._wait(LOOK_SECONDS)
         self._publish(stage=Stage.EXITED)
+
+    def _listen_for_leaving(self) -> None:
+        with suppress(OSError), acting_as(self._account()):  # the job's account owns that folder
+            self._leaving = open_bell(self._folder.leaving)
 
     def _set_up(self, setup: Setup) -> bool:
         """Returns False if it has refused the replica."""
@@ -151,6 +168,7 @@ class Supervisor:
             message = f"cannot write {error.filename or 'its files'} ({error.strerror})"
             self._publish(stage=Stage.REFUSED, refusal=Refusal(message=message))
             return False
+        self._witness = Witness(self._brief())
         if started := self._spawn(launch.command, launch.env):
             self._publish(stage=Stage.RUNNING, started_at=time.monotonic())
         return started
@@ -191,7 +209,7 @@ class Supervisor:
     def _see_it_out(self) -> Exit:
         stop, limit = None, self._brief().memory_limit
         while self._is_running() and not (stop := self._stop_order()):
-            self._wait(WEIGH_SECONDS if limit else LOOK_SECONDS)
+            self._wait(min(self._gather_evidence(), WEIGH_SECONDS if limit else LOOK_SECONDS))
             if limit and self._is_running() and (used := tree.memory_over(limit)):
                 self._say(
                     f"it uses {about_memory(used)} and asked for {about_memory(limit)}, so it is killed"
@@ -202,12 +220,10 @@ class Supervisor:
             self._let_it_finish(stop)
         # The command may have ended on its own while the order was being read.
         signalled = stop is not None and self._is_running()
+        ending = Ending()
         if stop and signalled:
-            if stop.dump_stacks:
-                self._dump_stacks()
-            else:
-                self._give_notice(stop)
-        killed = self._is_running()
+            ending = self._dump_stacks() if stop.dump_stacks else self._give_notice(stop)
+        killed = ending.is_overdue or self._is_running()
         if killed:
             self._say(f"{self._brief().title} did not stop in time, and is being killed")
         status = self._kill_tree()
@@ -216,15 +232,28 @@ class Supervisor:
         out_of_memory = (
             code in (-9, 137) and not killed and tree.out_of_memory_kills() > self._memory_kills[0][1]
         )
+        if self._asked_code is not None and ending.has_ended_launcher and not killed:
+            code = self._asked_code  # the launcher's own would only tell of our signal
         return Exit(
             code=128 - code if code < 0 else code,
             signal=_signal_name(-code) if code < 0 else "",
             at=self._exited_at or time.monotonic(),
-            signalled=signalled and not self._evicted,
+            signalled=signalled and not self._evicted and self._brief().stop is not None,
             killed=killed,
+            cut_short=killed or ending.is_cut_short or (signalled and code != 0),
             evicted=self._evicted,
             out_of_memory=out_of_memory or self._over_limit,
         )
+
+    def _gather_evidence(self) -> float:
+        """Returns the seconds until it should be called again."""
+        if self._witness.seconds_to_next_look <= 0:
+            if phases(self._folder.reports):  # muster_runtime speaks for itself
+                return math.inf
+            self._witness.look(self._child.pid)
+            if self._witness.evidence != self._status.evidence:
+                self._publish(evidence=self._witness.evidence)
+        return self._witness.seconds_to_next_look
 
     def _let_it_finish(self, stop: Stop) -> None:
         began = time.monotonic()
@@ -234,24 +263,20 @@ class Supervisor:
         ):
             self._wait(left)
 
-    def _give_notice(self, stop: Stop) -> None:
-        number, began = signal.Signals[stop.signal], time.monotonic()
-        command = psutil.Process(self._child.pid)
-        targets = tree.notice_targets(command, number)
-        tree.send(targets, number)
-        wrapped, obeyed_at = targets != [command], math.inf
-        # The grace is read afresh, because a forced cancel shortens it.
-        while (
-            self._is_running() and (left := began + (self._stop_order() or stop).grace - time.monotonic()) > 0
-        ):
-            if wrapped and not any(map(tree.is_alive, targets)):
-                obeyed_at = min(obeyed_at, time.monotonic())
-                if time.monotonic() - obeyed_at >= SHELL_SECONDS:
-                    tree.send([command], number)
-                    wrapped = False
-            self._wait(min(left, 0.1 if wrapped else LOOK_SECONDS))
+    def _give_notice(self, stop: Stop) -> Ending:
+        grace, noticed_at = Grace(time.monotonic()), time.time()
+        notice = Notice(self._child.pid, signal.Signals[stop.signal], self._folder.reports)
+        while not notice.is_over:
+            if (left := grace.left(self._stop_order() or stop, is_saving=notice.is_saving)) <= 0:
+                break
+            self._wait(min(left, NOTICE_SECONDS))
+            notice.advance()
+        if not phases(self._folder.reports) and stop.grace:
+            self._witness.look_after_notice(noticed_at, notice.directories)
+            self._status = self._status.model_copy(update={"evidence": self._witness.evidence})
+        return Ending(notice.has_cut_short, notice.has_ended_launcher, is_overdue=notice.is_awaiting)
 
-    def _dump_stacks(self) -> None:
+    def _dump_stacks(self) -> Ending:
         processes = tree.descendants()
         tree.send(processes, signal.SIGSTOP)
         self._wait_for_exit(FREEZE_SECONDS)
@@ -264,6 +289,7 @@ class Supervisor:
                     self._wait(0.02)
         tree.send(processes, signal.SIGKILL)
         self._wait_for_exit(DUMP_SECONDS)
+        return Ending(is_cut_short=True)
 
     def _kill_tree(self) -> int:
         """Returns the command's wait status. Gives up, for now, on a process that is stuck in the kernel."""
@@ -308,14 +334,22 @@ class Supervisor:
             if now >= self._ring_at:
                 ring(self._folder.agent_bell)
                 self._ring_at, self._rung_at = math.inf, now
-            sources = [self._bell] if self._output is None else [self._bell, self._output]
+            sources = [each for each in (self._bell, self._output, self._leaving) if each is not None]
             ready = select.select(sources, [], [], min(deadline, self._ring_at) - now)[0]
             if self._output in ready:
                 self._copy_output()
+            if self._leaving in ready:
+                self._hear_leaving()
+                return
             if self._bell in ready:
                 silence(self._bell)
                 return
         self._sample_memory_kills()
+
+    def _hear_leaving(self) -> None:
+        assert self._leaving is not None
+        with suppress(OSError, ValueError, IndexError):
+            self._asked_code = int(os.read(self._leaving, 1 << 16).split()[0]) & 255
 
     def _copy_output(self) -> bool:
         if self._output is None:
@@ -353,7 +387,7 @@ class Supervisor:
 
     def _stop_order(self) -> Stop | None:
         brief = self._brief()
-        return brief.stop or (brief.termination if self._evicted else None)
+        return brief.stop or (brief.termination if self._evicted or self._asked_code is not None else None)
 
     def _publish(self, **changes: Any) -> None:
         self._status = self._status.model_copy(update=changes)

@@ -14,9 +14,6 @@ import psutil
 # In every replica's environment, to find what it left behind if its supervisor dies.
 MARKER = "MUSTER_REPLICA"
 SUPERVISOR = "muster-replica"
-_SHELLS = frozenset({"sh", "ash", "bash", "busybox", "dash", "ksh", "zsh"})
-# In `train | tee log`, signalling tee would break the trainer's pipe before it has saved.
-_FILTERS = frozenset({"awk", "cat", "gawk", "grep", "mawk", "sed", "tee", "tr", "ts"})
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 
 
@@ -36,17 +33,6 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(number)
-
-
-def notice_targets(process: psutil.Process, number: int) -> list[psutil.Process]:
-    """The topmost process, looking through shells that would only die of the signal."""
-    with suppress(psutil.Error, OSError):
-        if Path(process.exe()).name in _SHELLS and not _traps(process.pid, number):
-            children = [child for child in process.children() if is_alive(child)]
-            workers = [child for child in children if child.name() not in _FILTERS] or children
-            if targets := [target for child in workers for target in notice_targets(child, number)]:
-                return targets
-    return [process]
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -111,12 +97,3 @@ def out_of_memory_kills() -> int:
             if line.startswith("oom_kill "):
                 return int(line.split()[1])
     return 0
-
-
-def _traps(pid: int, number: int) -> bool:
-    status = Path(f"/proc/{pid}/status").read_text()
-    caught = int(status.partition("SigCgt:")[2].split()[0], 16)
-    # Shells catch SIGINT of their own accord, and bash catches every fatal signal to run an EXIT trap.
-    if number == signal.SIGINT or caught >> (signal.SIGSYS - 1) & 1:
-        return False
-    return bool(caught >> (number - 1) & 1)

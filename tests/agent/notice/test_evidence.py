@@ -1,0 +1,62 @@
+"""What an agent can tell about a script that does not use muster_runtime."""
+
+import pytest
+
+from muster.protocol import Evidence
+from tests.support.waiting import wait_until
+
+FORWARDS = """
+import signal, subprocess, sys
+child = subprocess.Popen([sys.executable, sys.argv[1]])
+signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+child.wait()
+"""
+POOL = "import multiprocessing\npool = multiprocessing.get_context('spawn').Pool(1)\n"
+CATCHES = {
+    "python own.py": True,
+    "timeout 600 python own.py | tee out.log": True,
+    "python forwards.py own.py": True,
+    'python -c "$POOL$(cat own.py)"': True,
+    "trap 'kill $!; wait' TERM; python own.py & wait": True,
+    "python plain.py": False,
+    "timeout 600 python plain.py": False,
+    "python forwards.py plain.py": False,
+    "trap 'echo tidy' TERM; python plain.py & wait": False,
+    "bash -c \"trap 'echo tidy' EXIT; python plain.py; true\"": False,
+    "trap 'echo too late' TERM; python own.py; true": False,
+}
+
+
+def marked_evidence(replica):
+    """That of a look which began after the trainer was ready."""
+    replica.await_log("ready")
+    (replica.checkpoints / "marker").write_text("written")
+    return wait_until(lambda: (seen := replica.evidence) and seen.wrote_checkpoint and seen, "a look")
+
+
+def test_only_a_trainers_handler_counts_and_only_if_the_notice_can_reach_it(start):
+    replicas = {command: start(command, {"forwards.py": FORWARDS}, POOL=POOL) for command in CATCHES}
+    for replica in replicas.values():
+        marked_evidence(replica)
+    for command, replica in replicas.items():
+        wait_until(lambda: replica.evidence.catches_notice == CATCHES[command], command)  # noqa: B023
+
+
+def test_python_catches_sigint_whether_or_not_it_saves(start):
+    assert not marked_evidence(start("python plain.py", notice="SIGINT")).catches_notice
+
+
+@pytest.mark.parametrize(
+    ("on_notice", "wrote_checkpoint", "saved"),
+    [
+        ("echo weights > last.pt", False, True),
+        ("mkdir $MUSTER_CHECKPOINT_DIR/9; echo weights > $MUSTER_CHECKPOINT_DIR/9/model", True, True),
+        ("echo goodbye > train.log; : > empty.pt", False, False),
+    ],
+)
+def test_only_what_it_writes_after_its_notice_is_a_save(start, on_notice, wrote_checkpoint, saved):
+    replica = start(f"trap 'sleep 0.1; {on_notice}; exit' TERM; echo early > early.pt; sleep 600 & wait")
+    assert wait_until(lambda: replica.evidence, "a look") == Evidence()
+    replica.stop()
+    replica.await_exit()
+    assert replica.evidence == Evidence(wrote_checkpoint=wrote_checkpoint, saved_on_notice=saved)
