@@ -3,33 +3,48 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from jobs.frameworks import FRAMEWORKS
-from jobs.models import SizeLimit
+from jobs.models import Job, SizeLimit
 from jobs.spec.schema import JobSpec
 from muster.protocol import Progress
 from scheduler.core import WHOLE_GPU
 
+ALL_RUNS = 2**63
 
-def revised_limit(
-    held: SizeLimit | None, spec: JobSpec, gang: Mapping[str, int], progress: Progress
-) -> SizeLimit | None:
-    """The limit after a report from a gang with this many replicas of each role. None is no limit."""
+
+def revised_limit(job: Job, gang: Mapping[str, int], progress: Progress) -> SizeLimit | None:
+    """The job's limit after a report from a gang with this many replicas of each role. None is no limit."""
+    spec, held = job.spec, job.size_limit
     if not spec.fixed_batch:
         return None
     role = spec.elastic_role or max(gang, key=gang.__getitem__)
     sizes, reason = _sizes(spec, gang, role, progress), (progress.size_reason or "").rstrip(".")
     if sizes is not None and progress.restart_reason and gang[role] not in sizes:
         reason = reason or progress.restart_reason.rstrip(".")
-        return SizeLimit(role, sizes, reason, progress.run, refused=gang[role])
-    # A job that resumes passes through its finished runs, which say nothing about the one that is left.
-    if held and (progress.run == held.run or not progress.has_stepped):
-        if sizes is None or progress.run < held.run:
+        return SizeLimit(role, sizes, reason, progress.run, gang[role], _binds_through(job, progress.run))
+    if held and progress.run <= held.binds_through:
+        if sizes is None or progress.finished or not progress.has_stepped:
             return held
-        # Back at its old size, it cannot see what went wrong at the other.
-        if held.refused and progress.run == held.run:
-            return held._replace(sizes=[size for size in held.sizes if size in sizes] or held.sizes)
+        return held._replace(sizes=[size for size in held.sizes if size in sizes] or held.sizes)
+    provisional = sizes == [gang[role]] and not progress.has_stepped
+    if held and not _is_news(held, progress, silent=sizes is None, provisional=provisional):
+        return held
     if sizes is None or len(sizes) == len(_declared(spec, role)):
         return None
-    return SizeLimit(role, sizes, reason, progress.run)
+    return SizeLimit(role, sizes, reason, progress.run, provisional=provisional)
+
+
+def _is_news(held: SizeLimit, progress: Progress, *, silent: bool, provisional: bool) -> bool:
+    if not progress.has_stepped:  # it knows less than the last attempt did, and may be in a finished run
+        return not silent and (progress.run > held.run or (progress.run == held.run and not provisional))
+    # One rank's silence does not lift another's limit, unless that was only for the run's beginning.
+    return not silent or progress.run != held.run or held.provisional or held.refused is not None
+
+
+def _binds_through(job: Job, run: int) -> int:
+    if run < job.run:
+        return ALL_RUNS  # every later attempt must pass through that run too
+    # With no checkpoint to resume, it only wanted another size to begin at.
+    return 0 if job.checkpoint_step is None else run
 
 
 def _declared(spec: JobSpec, role: str) -> Sequence[int]:

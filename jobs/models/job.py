@@ -169,7 +169,9 @@ class Job(models.Model):
 
     @property
     def size_limit(self) -> SizeLimit | None:
-        return SizeLimit(**self.size_limit_json) if self.size_limit_json else None
+        limit = SizeLimit(**self.size_limit_json) if self.size_limit_json else None
+        # Once the job has ended, a limit matters only if it explains a restart.
+        return None if limit and self.is_final and not limit.refused else limit
 
     @property
     def is_known_to_save(self) -> bool:
@@ -197,7 +199,9 @@ class Job(models.Model):
     def works_with(self, size: int, role: str) -> bool:
         """As far as its runtime has said. If no size works, it starts all the same, and fails saying so."""
         limit = self.size_limit
-        return limit is None or limit.role != role or size in limit.sizes or not limit.sizes
+        if limit is None or limit.provisional or limit.role != role:
+            return True
+        return size in limit.sizes or not limit.sizes
 
     def due_from(self, start: datetime) -> datetime | None:
         """The end of its deadline, whose clock stops while it is suspended and then starts afresh."""

@@ -15,6 +15,10 @@ class SizeLimit(NamedTuple):
     run: int
     # The size at which it would not go on, if that is how this came to be known.
     refused: int | None = None
+    # The last run in which reports cannot widen it: back at its old size, a job sees nothing wrong.
+    binds_through: int = 0
+    # From a run that has yet to take a step. The scheduler keeps to it, but its owner need not.
+    provisional: bool = False
 
     @property
     def explanation(self) -> str:

@@ -64,8 +64,21 @@ def random_event(world, dice):
         ]
     if running:
         events += [lambda: world.exit(dice.choice(running), dice.choice([0, 0, 1, 42]))] * 2
+        events += [lambda: report_sizes(world, dice.choice(running), dice)] * 2
     with suppress(Conflict, SpecError):
         dice.choice(events)()
+
+
+def report_sizes(world, replica, dice):
+    world.progress(
+        replica,
+        run=dice.choice([1, 1, 2]),
+        step=dice.randrange(3),
+        saved_step=dice.choice([None, 1]),
+        world_size=replica.attempt.replicas.filter(role="worker").count(),
+        world_sizes=dice.choice([None, [1, 2, 4], [2], [3], [9]]),
+        restart_reason=dice.choice([None, None, "another size"]),
+    )
 
 
 def finish_stops(world):

@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jobs.cautions import cautions
+from jobs.models import Job
 from jobs.spec.errors import SpecError
 from jobs.spec.parsing import parse_spec
 from jobs.states import Conflict
@@ -44,9 +46,9 @@ def restart(world, job):
     world.check_invariants()
 
 
-def refuse(world, job, *sizes):
+def refuse(world, job, *sizes, run=1):
     reasons = {"size_reason": SCHEDULE, "restart_reason": SCHEDULE, "world_sizes": list(sizes)}
-    train(world, job, phase="starting", resumed_step=10, saved_step=None, **reasons)
+    train(world, job, run=run, phase="starting", step=0, saved_step=None, **reasons)
     world.tick()
     world.check_invariants()
     world.exit(world.replicas(job)[0], 42)
@@ -92,6 +94,7 @@ def test_growing_shrinking_and_starting_again_keep_to_the_sizes(world, settings,
 def test_scaling_to_another_size_is_refused_with_the_reason_and_the_sizes(world, api):
     job = start_at(world, 2)
     train(world, job, **BATCH)
+    world.progress(world.replicas(job)[1], step=11)
     with pytest.raises(SpecError, match="only with 1, 2, 4 or 8 workers: its global batch is 16"):
         jobs.scale(job.pk, 3, actor=world.actor)
     assert (size(world, job), job.roles.get().pinned) == (2, False)
@@ -108,7 +111,19 @@ def test_a_scale_that_came_before_the_sizes_were_known_is_taken_back(world):
     train(world, job, **BATCH)
     restart(world, job)
     assert size(world, job) == 2
-    assert job.events.filter(kind="job.scaled").last().message == "Pinned at 2 workers instead of 3."
+    assert job.events.filter(kind="job.scaled").last().message.startswith("No longer pinned at 3 workers.")
+
+
+def test_a_run_that_has_yet_to_step_is_kept_at_its_size_unless_its_owner_says_otherwise(world):
+    job = start_at(world, 2)
+    unbegun = {"step": 0, "saved_step": None, "world_sizes": [2]}
+    train(world, job, **unbegun)
+    let_grow(world, job)
+    assert world.outcomes(job) == [None]
+    jobs.scale(job.pk, 4, actor=world.actor)
+    train(world, job, **unbegun, phase="starting")
+    restart(world, job)
+    assert size(world, job) == 4
 
 
 def test_a_plan_that_was_made_before_the_sizes_were_known_is_dropped(world):
@@ -136,7 +151,6 @@ def test_a_job_that_cannot_go_on_at_its_new_size_goes_back_and_stays(world, api,
     refuse(world, job, 2)
     assert (size(world, job), world.reload(job).failures) == (2, 0)
 
-    jobs.scale(job.pk, None, actor=world.actor)
     train(world, job, step=20, resumed_step=10)  # at this size it sees nothing wrong
     let_grow(world, job)
     assert (size(world, job), world.outcomes(job)) == (2, ["resized", "preempted", None])
@@ -151,6 +165,31 @@ def test_of_several_sizes_that_work_it_goes_back_to_the_one_that_it_had(world):
     let_grow(world, job)
     refuse(world, job, 1, 2, 4)
     assert size(world, job) == 2
+    train(world, job, resumed_step=10, world_sizes=[2])  # before its first step
+    train(world, job, step=11, resumed_step=10, **BATCH)
+    assert world.reload(job).size_limit.sizes == [1, 2, 4]
+
+
+def test_a_job_that_goes_back_only_to_begin_a_later_run_then_grows_again(world):
+    job = start_at(world, 2)
+    train(world, job, **BATCH)
+    let_grow(world, job)
+    train(world, job, step=20, resumed_step=10, **BATCH)
+    refuse(world, job, 2, run=2)
+    assert size(world, job) == 2
+    train(world, job, run=2, **BATCH)
+    let_grow(world, job)
+    assert (size(world, job), cautions(world.reload(job))) == (4, [])
+
+
+def test_a_finished_run_that_refuses_a_size_binds_the_runs_after_it(world):
+    job = start_at(world, 2)
+    train(world, job, run=2)
+    let_grow(world, job)
+    refuse(world, job, 2, run=1)
+    train(world, job, run=2, step=20, resumed_step=10)
+    let_grow(world, job)
+    assert world.outcomes(job) == ["resized", "preempted", None]
 
 
 def test_it_waits_for_its_old_size_and_says_why(world):
@@ -218,7 +257,9 @@ RANGE = {"min": 1, "max": 8}
 )
 def test_processes_are_counted_in_replicas(framework, roles, gang, processes, sizes):
     spec = parse_spec({"framework": framework, "checkpoints": True, "roles": roles})
-    limit = revised_limit(None, spec, gang, Progress(world_size=processes, **BATCH))
+    limit = revised_limit(
+        Job(spec_json=spec.model_dump_json()), gang, Progress(world_size=processes, **BATCH)
+    )
     assert (limit and limit.sizes) == sizes
 
 
@@ -226,6 +267,6 @@ def test_processes_are_counted_in_replicas(framework, roles, gang, processes, si
 def test_a_size_is_allowed_exactly_if_its_world_is(replicas, each, worlds):
     spec = parse_spec(job_spec(["x"], **ELASTIC))
     progress = Progress(world_size=replicas * each, world_sizes=list(worlds))
-    limit = revised_limit(None, spec, {"worker": replicas}, progress)
+    limit = revised_limit(Job(spec_json=spec.model_dump_json()), {"worker": replicas}, progress)
     allowed = limit.sizes if limit else list(range(1, 9))
     assert allowed == [count for count in range(1, 9) if count * each in worlds]
