@@ -19,6 +19,10 @@ class SupersededError(CheckpointError):
     """A later attempt has taken the checkpoint directory over."""
 
 
+class RunChangedError(CheckpointError):
+    """The script has other settings or data than its checkpoint had."""
+
+
 class PeerError(MusterError):
     """Another rank failed first."""
 

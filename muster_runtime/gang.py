@@ -18,13 +18,13 @@ from muster_runtime.agreement.venue import Venue
 from muster_runtime.checkpoints.checksums import checksum
 from muster_runtime.checkpoints.trial import may_be_the_checkpoints_fault
 from muster_runtime.environment import Place, in_muster
-from muster_runtime.errors import AgreementError, CheckpointError, MusterError, describe
+from muster_runtime.errors import AgreementError, CheckpointError, MusterError, RunChangedError
 from muster_runtime.hub import Hub
 from muster_runtime.platforms import Notice
 from muster_runtime.progress import Progress
 from muster_runtime.runs.identity import identify_run
 from muster_runtime.saving import Saver
-from muster_runtime.sizes import SizeLimit, batch_is_fixed
+from muster_runtime.sizes import SizeLimit, batch_is_fixed, combined
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +75,7 @@ class Gang:
         self._member: Member | None = None
         self._joining = threading.Lock()
         self._early_notice: Notice | None = None
+        self._limits: dict[str, SizeLimit] = {}
         self._restoring = self._on_trial = False
 
     @property
@@ -131,12 +132,13 @@ class Gang:
             not (was_restoring and self._on_trial) or self._meet_at_start({"point": "restored"}) is not None
         )
 
-    def blame_script(self) -> None:
-        """The error that follows is not the checkpoint's, so no older one is to be tried."""
-        self._restoring = False
+    def limit_sizes(self, limit: SizeLimit) -> None:
+        """Adds a limit that a later attempt must keep, even if the scheduler has not heard of it."""
+        self._limits[limit.reason] = limit
+        self.facts["limit"] = self._progress.limits["binding"] = combined(self._limits.values())
 
-    def declare(self, settings: Message, data: Message) -> Message | None:
-        """Returns what the ranks have declared between them."""
+    def compare(self, settings: Message, data: Message) -> Message | None:
+        """Returns the settings and the data that the ranks have between them."""
         self._saver.join()
         return self._meet_at_start({"point": "declared"}, settings=settings, data=data)
 
@@ -206,10 +208,12 @@ class Gang:
         self._saver.join()
         return self._progress.is_saved
 
-    def save(self, *, required: bool, last: bool = False, needless: bool = False) -> bool:
-        """A save that every rank calls `needless` is left out, unless a notice has come."""
+    def save(self, *, required: bool, **details: bool) -> bool:
+        """required: it may not be put off. last: no step follows. anew: even if this step is saved.
+        needless: leave it out, if every rank says so and no notice has come.
+        """
         facts = self.facts if self._place.rank == 0 else {}
-        outcome = self._saver.save(facts, required=required, last=last, needless=needless)
+        outcome = self._saver.save(facts, required=required, **details)
         if outcome.get("final") and not self._plan.never_fails:
             self._saver.raise_fault(outcome["fault"])
         return not outcome.get("exit") and self._progress.restart_reason is None
@@ -218,8 +222,10 @@ class Gang:
         """Tells the other ranks, and returns the failure that came first if it is not this one."""
         if not self._member:
             return None
-        of_checkpoint = self._restoring and may_be_the_checkpoints_fault(error)
-        return self._member.report_error(describe(error), of_checkpoint=of_checkpoint)
+        of_checkpoint = (
+            self._restoring and not isinstance(error, RunChangedError) and may_be_the_checkpoints_fault(error)
+        )
+        return self._member.report_error(error, of_checkpoint=of_checkpoint)
 
     def record_finish(self) -> None:
         if self._coordinator:
@@ -259,11 +265,14 @@ class Bystander:
     def must_halt(self) -> bool:
         return self._noticed
 
-    def save(self, *, required: bool, last: bool = False, needless: bool = False) -> bool:
+    def save(self, *, required: bool, **details: bool) -> bool:
         return not self._noticed
 
     def report_error(self, error: BaseException) -> MusterError | None:
         return None
+
+    def limit_sizes(self, limit: SizeLimit) -> None:
+        pass
 
     def record_finish(self) -> None:
         pass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import json
 import logging
 import os
 import sys
@@ -16,9 +15,9 @@ from muster_runtime import split
 from muster_runtime.agreement.timing import Every
 from muster_runtime.batches.loader import Batches
 from muster_runtime.batches.position import Position
-from muster_runtime.declaration import differences
+from muster_runtime.declaration import declare
 from muster_runtime.environment import find_place, in_muster
-from muster_runtime.errors import CheckpointError, MusterError, describe
+from muster_runtime.errors import MusterError, describe
 from muster_runtime.gang import Bystander, Gang, Plan
 from muster_runtime.notices import SignalListener, WatcherThread
 from muster_runtime.platforms import Notice
@@ -111,6 +110,8 @@ class WorkerPreemptionHandler:
         self._declared = False
         self._position: Position | None = None
         self._counts_batches: bool | None = None  # whether `batches` ends the steps, or the script does
+        self._batch_of_step: int | None = None
+        self._save_wanted = False
         self._progress = Progress(place.rank, place.world_size)
         self._progress.total_steps = total_steps
         self._progress.limits["split"] = split.latest_limit
@@ -200,8 +201,7 @@ class WorkerPreemptionHandler:
 
     def limit_sizes(self, world_sizes: Iterable[int], reason: str) -> None:
         """Says that the run can go on only with these numbers of processes. Every rank must call it."""
-        limit = SizeLimit(sorted({*world_sizes, self.world_size}), reason)
-        self._gang.facts["limit"] = self._progress.limits["script"] = limit
+        self._gang.limit_sizes(SizeLimit(sorted({*world_sizes, self.world_size}), reason))
 
     def begin_step(self) -> None:
         """With `end_step`, takes the place of `run` where a step is not a call of yours."""
@@ -219,9 +219,10 @@ class WorkerPreemptionHandler:
         must_save = self._gang.must_save_after(progress.step)
         if progress.step == self._total_steps:
             self.finish()
-        elif must_save:
+        elif must_save or self._save_wanted:
             self._check_usable()
-            self._save(required=False)
+            required, self._save_wanted = self._save_wanted, False
+            self._save(required=required)
 
     def exit_if_noticed(self) -> None:
         """Cuts long work between steps short: exits if it is time to, provided that this step is saved.
@@ -239,7 +240,10 @@ class WorkerPreemptionHandler:
     def checkpoint(self) -> None:
         """Saves now, unless this step is saved already. Every rank must call it after the same step."""
         self._check_usable()
-        self._save(required=True)
+        if self._batch_of_step == self.total_runs:
+            self._save_wanted = True  # nothing says whether the batch in hand has been trained on yet
+        else:
+            self._save(required=True)
 
     def paused(self) -> ContextManager[None]:
         """Marks work between steps, such as evaluation, that must not be taken for a hang."""
@@ -251,11 +255,14 @@ class WorkerPreemptionHandler:
         A notice no longer ends the process. If the rest of the script is cut short, the next attempt
         resumes from here.
         """
+        self._finish(anew=False)
+
+    def _finish(self, *, anew: bool) -> None:
         if self._progress.finished:
             return
         self._check_usable()
         with self._sharing_errors():
-            self._gang.save(required=True, last=True)
+            self._gang.save(required=True, last=True, anew=anew)
         if self._progress.restart_reason:
             self._exit_for_restart()
         self._gang.record_finish()
@@ -295,9 +302,12 @@ class WorkerPreemptionHandler:
 
     def _step_through(self, batches: Iterator[Any]) -> Iterator[Any]:
         while not self._progress.finished and (batch := next(batches, batches)) is not batches:
-            step = self.total_runs
+            step = self._batch_of_step = self.total_runs
             self.begin_step()
-            yield batch
+            try:
+                yield batch
+            finally:
+                self._batch_of_step = None
             uncounted = self.total_runs == step
             if self._counts_batches not in (None, uncounted) or self.total_runs > step + 1:
                 raise MusterError(
@@ -317,37 +327,9 @@ class WorkerPreemptionHandler:
             return
         self._declared = True
         with self._sharing_errors():
-            agreed = self._gang.declare(json.loads(json.dumps(settings, default=repr)), dict(data))
-        if agreed is None:
+            go_on = declare(self._gang, self.world_size, settings, data)
+        if not go_on:
             self._exit_for_restart()
-        self._gang.facts.update(settings=agreed["settings"], data=agreed["data"])
-        if agreed["apart"] and batch_is_fixed():
-            self.limit_sizes(
-                [], f"its ranks hold different {agreed['apart'][0]} data, as after an unseeded split"
-            )
-        resumed = self._gang.resumed
-        if not resumed or not (
-            found := "; ".join(differences(resumed.facts, agreed["settings"], agreed["data"]))
-        ):
-            return
-        resized = resumed.world_size != self.world_size
-        if resumed.inherited or (resized and not batch_is_fixed()):
-            logger.warning("Going on from %s, though %s", resumed.directory, found)
-        elif resized:
-            self._go_back(SizeLimit([resumed.world_size], found))
-        else:
-            error = CheckpointError(
-                f"this run cannot go on from {resumed.directory}: {found}. Make the script choose the same "
-                "in every attempt, or start a job with resume_from to go on regardless"
-            )
-            self._gang.blame_script()
-            self._share(error)
-            raise error
-
-    def _go_back(self, limit: SizeLimit) -> NoReturn:
-        assert isinstance(self._gang, Gang)
-        self._gang.go_back(limit)
-        self._exit_for_restart()
 
     def _check_usable(self) -> None:
         if self._gang.failure:

@@ -50,12 +50,12 @@ class Saver:
         self._error: BaseException | None = None
         self._warned = False
 
-    def save(self, facts: Message, **details: object) -> Message:
-        if self._progress.is_saved and not self._background:
+    def save(self, facts: Message, *, anew: bool = False, **details: object) -> Message:
+        if self._progress.is_saved and not (anew or self._background):
             return {}
         with self._progress.saving():
             self.join()
-            if self._progress.is_saved:
+            if self._progress.is_saved and not anew:
                 return {}
             details["step_seconds"] = self._progress.slowest_recent_step
             outcome = self._try(facts=facts, again=False, **details)
@@ -83,7 +83,7 @@ class Saver:
         waits, fault = self._attempt(partial(self._call_script, directory), directory)
         returned = self._meet("returned", snapshot, pending=bool(waits), fault=fault)
         if not returned.get("background"):
-            if "fault" in returned:  # what is still being written must not land in the next try's folder
+            if "fault" in returned:  # a library may not allow two saves at once
                 self._attempt(partial(_wait_for, waits or []), directory)
             return returned or self._complete(snapshot, directory, waits)
         self._background = threading.Thread(

@@ -224,7 +224,7 @@ class Coordinator:
             return self._save_failed(fault)
         try:
             if point == "begin":
-                if not self._notice and all(arrival["needless"] for arrival in arrivals):
+                if not self._notice and all(arrival.get("needless") for arrival in arrivals):
                     return {}
                 self._countdown.step_seconds = max(arrival["step_seconds"] for arrival in arrivals)
                 required = any(arrival["required"] for arrival in arrivals)
@@ -285,7 +285,7 @@ class Coordinator:
         if message["of_checkpoint"] and self._opening:
             with self._concluding_on_errors():
                 self._opening.restore_failed(message["message"])
-        self._fail(PeerError(rank, message["message"]))
+        self._fail(PeerError(message["rank"], message["message"]))
 
     def _on_restart(self, rank: int, message: Message) -> None:
         self._conclude(encode("restart", reason=message["reason"], limit=message["limit"]))

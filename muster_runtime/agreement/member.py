@@ -8,7 +8,14 @@ import threading
 from contextlib import suppress
 
 from muster_runtime.agreement.messages import VANISHED, Message, encode, receive
-from muster_runtime.errors import AgreementError, CheckpointError, MusterError, PeerError, SupersededError
+from muster_runtime.errors import (
+    AgreementError,
+    CheckpointError,
+    MusterError,
+    PeerError,
+    SupersededError,
+    describe,
+)
 from muster_runtime.framing import FrameError
 from muster_runtime.platforms import Notice
 from muster_runtime.progress import Progress
@@ -75,12 +82,15 @@ class Member:
             self._unheard_notices += 1
             self._send("notice", source=notice.detail, seconds=notice.seconds)
 
-    def report_error(self, message: str, *, of_checkpoint: bool) -> MusterError | None:
+    def report_error(self, error: BaseException, *, of_checkpoint: bool) -> MusterError | None:
         """Tells the other ranks, and returns the failure that came first if it is not this one."""
         with self._changed:
             # A peer's death breaks the collective about when the coordinator sees it. Let that news win.
             self._changed.wait_for(lambda: self._over, SETTLE_SECONDS)
-            self._send("error", message=message, of_checkpoint=of_checkpoint)
+            passed_on = (
+                error if isinstance(error, PeerError) else PeerError(self._progress.rank, describe(error))
+            )
+            self._send("error", rank=passed_on.rank, message=passed_on.message, of_checkpoint=of_checkpoint)
             self._changed.wait_for(lambda: self._over, VERDICT_SECONDS)
         mine = isinstance(self.failure, PeerError) and self.failure.rank == self._progress.rank
         return None if mine else self.failure

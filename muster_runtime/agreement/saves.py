@@ -51,7 +51,7 @@ class Saves:
         return {"folder": self._folder}
 
     def survey(self) -> Message:
-        self._sizes, self._pieces = self._writer.survey(self._step)
+        self._sizes, self._pieces = self._writer.survey()
         return {"folder": self._folder, "pieces": self._pieces}
 
     def commit(self, sums: Sequence[int]) -> None:

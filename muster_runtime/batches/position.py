@@ -24,7 +24,7 @@ class Position:
 
     def begin_epoch(self) -> tuple[int, int | None]:
         """Its number, and the batch to start from. None means that an earlier attempt has done it all."""
-        turn, turns = identify_loops(), self.state["turns"]
+        turn, turns = identify_loops(from_a_head=True), self.state["turns"]
         epoch = self._first_epoch(turn) if self._next is None else self._next
         self._next = epoch + 1
         if epoch >= len(turns):

@@ -12,7 +12,7 @@ from typing import Any, Iterable
 from muster_runtime.checkpoints.checksums import Piece, by_file, pieces
 from muster_runtime.errors import CheckpointError
 
-FOLDER_NAME = re.compile(r"step-(?P<step>\d{9,})-(?P<writer>[0-9a-f]{8})")
+FOLDER_NAME = re.compile(r"step-\d{9,}-[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,13 @@ def marker_paths(root: Path) -> list[Path]:
     names: set[str] = set()
     with suppress(FileNotFoundError):
         names = {path.name for path in root.iterdir()}
-    found = [
-        (int(folder["step"]), root / name)
-        for name in names
-        if name.endswith(".json")
-        and (folder := FOLDER_NAME.fullmatch(name[:-5]))
-        and passed_over_note(root / name).name not in names
-    ]
-    return [path for _, path in sorted(found, reverse=True)]
+    paths = [root / name for name in names if name.endswith(".json") and FOLDER_NAME.fullmatch(name[:-5])]
+    usable = [path for path in paths if passed_over_note(path).name not in names]
+    return sorted(usable, key=lambda path: (step_of(path), path), reverse=True)
+
+
+def step_of(folder_or_marker: Path) -> int:
+    return int(folder_or_marker.name.split("-")[1])
 
 
 def passed_over_note(marker: Path) -> Path:

@@ -22,7 +22,7 @@ from urllib.parse import quote
 
 from muster_runtime.checkpoints.checksums import Piece, pieces
 from muster_runtime.checkpoints.files import contents, is_folder, sync
-from muster_runtime.checkpoints.markers import FOLDER_NAME, marker_paths, passed_over_note
+from muster_runtime.checkpoints.markers import FOLDER_NAME, marker_paths, passed_over_note, step_of
 from muster_runtime.errors import SupersededError
 
 logger = logging.getLogger(__name__)
@@ -47,8 +47,8 @@ class CheckpointWriter:
         self._quoted_job = quote(job, safe="")
         self._attempt = attempt
         self._keep = keep
-        self._id = secrets.token_hex(4)
-        self._lease = root / f".writer-{self._id}-attempt-{attempt}-job-{self._quoted_job}"
+        self._folder = root  # that of the save in hand
+        self._lease = root / f".writer-{secrets.token_hex(4)}-attempt-{attempt}-job-{self._quoted_job}"
 
     def take_over(self) -> None:
         """Fences every earlier writer off. Only then may the checkpoint to resume from be chosen."""
@@ -70,7 +70,9 @@ class CheckpointWriter:
     def begin(self, step: int) -> Path:
         """Makes the folder that the ranks save into."""
         self.discard_unfinished()
-        directory = self._directory(step)
+        # A new name for each try, so that what a failed one still writes cannot land in it.
+        directory = self.root / f"step-{step:09d}-{secrets.token_hex(4)}"
+        self._folder = directory
         directory.mkdir()
         return directory
 
@@ -80,16 +82,16 @@ class CheckpointWriter:
         unmarked = [name for name in names if FOLDER_NAME.fullmatch(name) and f"{name}.json" not in names]
         self._discard([self.root / name for name in unmarked])
 
-    def survey(self, step: int) -> tuple[dict[str, int], list[Piece]]:
+    def survey(self) -> tuple[dict[str, int], list[Piece]]:
         """The size of each file that the ranks have saved, and the pieces to be checksummed."""
-        directory = self._directory(step)
+        directory = self._folder
         with self._fenced():
             found = {str(path.relative_to(directory)): path.lstat() for path in contents(directory)}
         sizes = {name: each.st_size for name, each in found.items() if not stat.S_ISDIR(each.st_mode)}
         return sizes, pieces({name: sizes[name] for name in sizes if stat.S_ISREG(found[name].st_mode)})
 
     def commit(self, step: int, **marker: object) -> None:
-        directory = self._directory(step)
+        directory = self._folder
         with self._fenced():
             record = {"step": step, "job": self.job, "attempt": self._attempt, "time": time.time(), **marker}
             draft = self._lease / "marker.json"
@@ -99,7 +101,7 @@ class CheckpointWriter:
             draft.rename(directory.with_suffix(".json"))
         sync(self.root)
         try:
-            self._prune(step)
+            self._prune(directory)
         except OSError as error:
             logger.warning("Cannot remove old checkpoints from %s: %s", self.root, error)
 
@@ -110,14 +112,13 @@ class CheckpointWriter:
             draft.write_text(f"{reason}\n", errors="replace")
             draft.rename(passed_over_note(marker))
 
-    def _prune(self, newest_step: int) -> None:
-        newest = self._directory(newest_step).with_suffix(".json")
-        markers = marker_paths(self.root)
-        for marker in markers[markers.index(newest) + self._keep :] if newest in markers else []:
+    def _prune(self, newest: Path) -> None:
+        """Keeps it and the few before it. Another save of its own step is replaced."""
+        others = [marker for marker in marker_paths(self.root) if marker.stem != newest.name]
+        replaced = [marker for marker in others if step_of(marker) == step_of(newest)]
+        older = [marker for marker in others if step_of(marker) < step_of(newest)]
+        for marker in replaced + older[self._keep - 1 :]:
             self._discard([marker, marker.with_suffix("")])
-
-    def _directory(self, step: int) -> Path:
-        return self.root / f"step-{step:09d}-{self._id}"
 
     def _revoke(self, lease: Path) -> None:
         """Moving a lease is not enough: a rename that has looked it up already would still succeed.

@@ -37,6 +37,10 @@ class Identity(NamedTuple):
     loops: str = ""  # the values of those around the call
 
 
+# Set in a process that a trainer has spawned, to the identity of the call in its parent.
+of_parent: Identity | None = None
+
+
 def identify_process() -> Identity:
     command = hooks.command or sys.argv
     arguments = [argument for argument in command[1:] if not _RANK_ARGUMENT.fullmatch(argument)]
@@ -45,15 +49,20 @@ def identify_process() -> Identity:
 
 def identify_run(*, alone: bool) -> Identity:
     """Call it from the thread that trains. A launcher's processes that each train alone are separate runs."""
+    if of_parent:
+        return of_parent
     call_site, loops = _digest(list(map(_place, _users_frames()))), identify_loops()
     if alone and (rank := os.environ.get("RANK", "0")) != "0":
         loops += f" of rank {rank}"
     return identify_process()._replace(call_site=call_site, loops=loops)
 
 
-def identify_loops() -> str:
-    """Stands for the present values of the script's `for` loops around this call."""
-    return _digest([str(values) for frame in _users_frames() if (values := _loop_values(frame))])
+def identify_loops(*, from_a_head: bool = False) -> str:
+    """Stands for the present values of the script's `for` loops around this call.
+
+    from_a_head: the call is what a loop iterates over, so a loop that begins on its line is not around it.
+    """
+    return _digest([str(values) for frame in _users_frames() if (values := _loop_values(frame, from_a_head))])
 
 
 def is_whole_command() -> bool:
@@ -105,15 +114,14 @@ def _place(frame: FrameType) -> str:
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
-def _loop_values(frame: FrameType) -> list[Any]:
+def _loop_values(frame: FrameType, from_a_head: bool) -> list[Any]:
     """Counting calls is not enough: a script that skips the seeds it has finished would be miscounted."""
-    return [
-        _plain(frame.f_locals.get(name)) for name in _loop_names(frame.f_code.co_filename, frame.f_lineno)
-    ]
+    names = _loop_names(frame.f_code.co_filename, frame.f_lineno, from_a_head)
+    return [_plain(frame.f_locals.get(name)) for name in names]
 
 
 @lru_cache(maxsize=256)
-def _loop_names(file: str, line: int) -> list[str]:
+def _loop_names(file: str, line: int, from_a_head: bool) -> list[str]:
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
@@ -123,6 +131,7 @@ def _loop_names(file: str, line: int) -> list[str]:
         for node in ast.walk(tree)
         if isinstance(node, (ast.For, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp))
         and _repeated_from(node) <= line <= (node.end_lineno or 0)
+        and not (from_a_head and node.lineno == line)
     ]
     targets = [loop.target for node in around for loop in getattr(node, "generators", [node])]
     return [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]

@@ -70,10 +70,16 @@ class TrainerHandler(WorkerPreemptionHandler):
         known = self._progress.longest_pause
         self._save(required=False, needless=unless_short and known is not None and known < short)
 
-    def finish(self) -> None:
+    def finish(self, *, anew: bool = False) -> None:
+        """anew: save even if this step is saved, for what has changed since, such as by an evaluation."""
         if batch_is_fixed():  # a resize now would speed nothing up
             self._progress.limits["finished"] = SizeLimit([self.world_size], "its training has finished")
-        super().finish()
+        self._finish(anew=anew)
+
+    def _go_back(self, limit: SizeLimit) -> NoReturn:
+        assert isinstance(self._gang, Gang)
+        self._gang.go_back(limit)
+        self._exit_for_restart()
 
     def _begin(self) -> None:
         """A trainer's global batch follows from its size at step 1, so that must be the job's first size."""

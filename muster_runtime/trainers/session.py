@@ -107,6 +107,8 @@ class Session:
 
     def limit_sizes(self, sizes: Sequence[int], reason: str) -> None:
         """Narrows what `declare` was told, once the trainer has seen what a step does."""
+        if self.fixed_batch:
+            self.handler.limit_sizes(sizes, reason)
 
     def go_back(self, reason: str) -> NoReturn:
         """Every rank exits unsaved, and the job returns to its checkpoint's size."""

@@ -1,37 +1,159 @@
+"""`handler.batches` gives the same samples in each step, however the job is stopped and resized."""
+
+import random
+import sys
+from collections import defaultdict
+from textwrap import dedent
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster_runtime import split_batch
+from muster_runtime import MusterError, WorkerPreemptionHandler
+from muster_runtime.batches.order import Shuffle
+from tests.runtime.harness import exit_codes
+from tests.support.needs import framework_python
 
-
-@given(share=st.integers(1, 500), ranks=st.integers(1, 64), most=st.integers(1, 64))
-def test_a_batch_that_divides_is_kept_exactly_in_the_fewest_passes(share, ranks, most):
-    per_device, accumulation = split_batch(share * ranks, most, world_size=ranks, tolerance=0.1)
-    assert per_device * accumulation == share
-    assert per_device == max(size for size in range(1, most + 1) if share % size == 0)
-
-
-def test_the_size_is_the_jobs_or_the_launchers(monkeypatch):
-    assert split_batch(96) == (96, 1)
-    for name, value in {"MUSTER_RANK": "1", "MUSTER_WORLD_SIZE": "2"}.items():
-        monkeypatch.setenv(name, value)
-    assert split_batch(96, 16) == (16, 3)
-    for name, value in {"TORCHELASTIC_RUN_ID": "none", "RANK": "5", "WORLD_SIZE": "8"}.items():
-        monkeypatch.setenv(name, value)
-    assert split_batch(96, 16) == (12, 1)
-
-
-def test_a_size_that_does_not_divide_it_needs_a_tolerance():
-    with pytest.raises(ValueError, match="256 cannot be split evenly among 7 processes"):
-        split_batch(256, 16, world_size=7)
-    assert split_batch(256, world_size=7, tolerance=0.05) == (37, 1)
-    assert split_batch(256, 16, world_size=7, tolerance=0.05) == (12, 3)
-
-
-@pytest.mark.parametrize(
-    "wrong", [{"global_batch": 0}, {"max_per_device": 2.5}, {"world_size": -1}, {"tolerance": 5}]
+PRELUDE = """
+import json, os, signal
+from muster_runtime import WorkerPreemptionHandler
+state = {"epochs_ended": 0}
+handler = WorkerPreemptionHandler(
+    save=lambda folder: (folder / f"{handler.rank}").write_text(json.dumps(state)),
+    restore=lambda folder: state.update(json.loads((folder / "0").read_text())),
+    checkpoint_every=1,
 )
-def test_a_bad_argument_is_named(wrong):
-    with pytest.raises(ValueError, match=f"^{next(iter(wrong))} must be"):
-        split_batch(**{"global_batch": 8} | wrong)
+def train(batch):
+    step = handler.total_runs + 1
+    print(json.dumps({"event": "batch", "step": step, "samples": list(batch)}), flush=True)
+    if str(step) == os.environ["NOTICE"]:
+        signal.raise_signal(signal.SIGTERM)
+DATA = list(range(100, 123))
+"""
+LOOPS = {
+    "one loop": "for batch in handler.batches(DATA, 5, epochs=3): handler.run(train, batch)",
+    "without run": "for batch in handler.batches(DATA, 5, epochs=3): train(batch)",
+    "epochs from zero": """
+        batches = handler.batches(DATA, 5)
+        for epoch in range(3):
+            for batch in batches: handler.run(train, batch)
+    """,
+    "epochs counted by hand": """
+        for epoch in range(handler.total_runs // 5, 3):
+            for batch in handler.batches(DATA, 5): handler.run(train, batch)
+    """,
+    "work after each epoch": """
+        for epoch in handler.epochs(3):
+            for batch in handler.batches(DATA, 5): handler.run(train, batch)
+            state["epochs_ended"] += 1
+        assert state["epochs_ended"] == 3
+    """,
+    "a stream": """
+        for epoch in range(3):
+            for batch in handler.batches(iter(DATA), 5): train(batch)
+    """,
+}
+
+
+def attempt(job, size, loop, notice=0, python=None):
+    script = job.home / "train.py"
+    script.write_text(PRELUDE + dedent(loop))
+    command = [python, script] if python else [sys.executable, "-S", script]
+    return [job.spawn(command, env | {"NOTICE": str(notice)}) for env in job.new_attempt(size)]
+
+
+def samples_by_step(processes):
+    steps = defaultdict(list)
+    for process in processes:
+        for event in process.events("batch"):
+            steps[event["step"]] += event["samples"]
+    return [sorted(steps[step]) for step in range(1, len(steps) + 1)]
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_every_step_has_the_undisturbed_runs_samples(job, name):
+    chance, processes = random.Random(name), []
+    for notice in (chance.randint(1, 4), 5, chance.randint(6, 14), 15, 0):
+        gang = attempt(job, chance.choice([1, 2, 3, 4]), LOOPS[name], notice)
+        assert set(exit_codes(gang)) == {42 if notice else 0}, gang[0].errors
+        processes += gang
+    orders = [range(23) if name == "a stream" else Shuffle(23, 0, epoch) for epoch in range(3)]
+    assert samples_by_step(processes) == [
+        sorted(100 + order[at] for at in range(start, min(start + 5, 23)))
+        for order in orders
+        for start in range(0, 23, 5)
+    ]
+
+
+def test_other_data_or_another_batch_size_stop_a_resumed_run(job):
+    assert exit_codes(attempt(job, 1, LOOPS["one loop"], 2)) == [42]
+    for change, complaint in (
+        ("DATA[::-1], 5", "dataset data are not the same samples"),
+        ("DATA, 6", "its batch_size was 5 and is now 6"),
+    ):
+        (process,) = attempt(job, 1, LOOPS["one loop"].replace("DATA, 5", change))
+        assert (process.wait(), process.events("batch")) == (1, [])
+        assert complaint in process.errors
+
+
+def test_a_batch_size_that_follows_the_size_sends_the_job_back(job):
+    loop = LOOPS["one loop"].replace("5", "5 * handler.world_size")
+    assert exit_codes(attempt(job, 1, loop, 2)) == [42]
+    gang = attempt(job, 2, loop)
+    assert (exit_codes(gang), gang[0].report()["world_sizes"], gang[0].events("batch")) == ([42, 42], [1], [])
+
+
+@given(st.integers(1, 700), st.integers(), st.integers(0, 9))
+def test_a_shuffle_is_a_permutation(length, seed, epoch):
+    order = Shuffle(length, seed, epoch)
+    assert sorted(order[at] for at in range(length)) == list(range(length))
+
+
+def test_each_sample_is_about_as_likely_to_come_first():
+    firsts = [Shuffle(10, 0, epoch)[0] for epoch in range(5000)]
+    assert all(420 < firsts.count(sample) < 580 for sample in range(10))
+
+
+@pytest.fixture
+def handler(tmp_path):
+    with WorkerPreemptionHandler(save=id, restore=id, checkpoint_dir=tmp_path, total_steps=7) as handler:
+        yield handler
+
+
+def test_endless_batches_stop_at_the_total_and_drop_last_leaves_whole_ones(handler):
+    batches = handler.batches(range(10), 4, epochs=None, shuffle=False, drop_last=True)
+    assert list(batches) == ([[0, 1, 2, 3], [4, 5, 6, 7]] * 4)[:7]
+
+
+def test_a_step_of_several_batches_is_refused(handler):
+    with pytest.raises(MusterError, match="call run once for every batch"):
+        for at, _ in enumerate(handler.batches(range(10), 2)):
+            if at % 2:
+                handler.run(int)
+
+
+def test_a_weighted_loss_gives_the_same_weights_at_sizes_that_split_unevenly(job):
+    loop = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo", f"file://{os.environ['MUSTER_REPORT_DIR'][:-2]}.group",
+                                rank=handler.rank, world_size=handler.world_size)
+        torch.manual_seed(0)
+        data = torch.utils.data.TensorDataset(torch.randn(11, 3).double(), torch.randn(11, 1).double())
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).double())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batches = handler.batches(data, 5, epochs=2, num_workers=1)
+        for x, y in batches:
+            optimizer.zero_grad()
+            ((model(x) - y).square().mean() * batches.weight).backward()
+            optimizer.step()
+        print(json.dumps({"event": "weights", "step": model.module.weight[0].tolist()}))
+        dist.barrier()
+    """
+    weights = []
+    for size in (1, 2):
+        job.checkpoints = job.home / f"size-{size}"
+        gang = attempt(job, size, loop, python=framework_python("old"))
+        assert exit_codes(gang) == [0] * size, gang[0].errors
+        assert gang[0].report()["world_sizes"] == [1, 2, 3, 4, 5]
+        weights += gang[0].steps("weights")
+    assert weights[0] == pytest.approx(weights[1], abs=1e-12)

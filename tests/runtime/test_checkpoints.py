@@ -27,7 +27,7 @@ def save(writer, step):
     directory = writer.begin(step)
     (directory / "nested").mkdir()
     (directory / "nested" / "weights").write_text(f"step {step}")
-    sizes, pieces = writer.survey(step)
+    sizes, pieces = writer.survey()
     sums = [checksum(directory, piece) for piece in pieces]
     writer.commit(step, world_size=1, files=sizes, checksums=by_file(pieces, sums))
     return directory

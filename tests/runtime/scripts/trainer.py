@@ -93,6 +93,7 @@ def save(directory):
 
 def restore(directory):
     act("restore")
+    act(f"restore {int(directory.name.split('-')[1])}")
     shards = [json.loads(path.read_text()) for path in directory.iterdir()]
     assert all(shard == shards[0] for shard in shards)
     state.update(shards[0])
