@@ -51,6 +51,7 @@ def assigned_variables(gang: Gang, member: Member) -> dict[str, str]:
         "MUSTER_SIGNAL": termination.signal,
         "MUSTER_GRACE": termination.grace,
         "MUSTER_RESTART_CODE": termination.restart_code,
+        **_code_variables(gang.spec),
     }
     return _as_text({**own, **framework.environment(gang, member)})
 
@@ -84,6 +85,8 @@ def preparation(spec: JobSpec, role: str, folder: str, known: Mapping[str, str] 
     path = env.get("PATH")
     checkable = command and "$(" not in command[0] and "$(" not in (path or "")
     workdir = None if spec.code else spec.roles[role].workdir or spec.workdir
+    # A node may lack the .venv that the upload links to, and then its shell lets uv make one.
+    needs_shell = spec.conda or spec.venv or spec.setup or (spec.code and "UV_NO_SYNC" in env)
     return Preparation(
         folder=folder,
         code=spec.code,
@@ -92,8 +95,16 @@ def preparation(spec: JobSpec, role: str, folder: str, known: Mapping[str, str] 
         program=command[0] if checkable else None,
         path=path,
         required_paths=spec.required_paths or [],
-        environment=environment if spec.conda or spec.venv or spec.setup else None,
+        environment=environment if needs_shell else None,
     )
+
+
+def _code_variables(spec: JobSpec) -> dict[str, str]:
+    variables = {
+        "MUSTER_UPLOADED_FROM": spec.code and spec.uploaded_from,
+        "MUSTER_GIT_COMMIT": spec.git and spec.git.commit,
+    }
+    return {name: value for name, value in variables.items() if value}
 
 
 def _resuming_variables(spec: JobSpec) -> dict[str, str]:

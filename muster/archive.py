@@ -5,7 +5,7 @@ import os
 import shutil
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -24,9 +24,18 @@ class BadArchiveError(RefusedError):
     pass
 
 
-def pack(root: Path, paths: Sequence[Path], target: IO[bytes], progress: Callable[[int], None]) -> None:
-    """The same files give the same bytes, so the server keeps one copy of a sweep's code."""
-    done = 0
+def pack(
+    root: Path,
+    paths: Sequence[Path],
+    target: IO[bytes],
+    progress: Callable[[int], None],
+    linked: Sequence[Path] = (),
+) -> None:
+    """Each of `linked` is packed as a link to where it is.
+
+    The same files give the same bytes, so the server keeps one copy of a sweep's code.
+    """
+    done, packed = 0, {root, *paths}
     with (
         gzip.GzipFile(filename="", mode="wb", compresslevel=3, fileobj=target, mtime=0) as compressed,
         tarfile.open(mode="w", fileobj=compressed) as tar,
@@ -36,7 +45,7 @@ def pack(root: Path, paths: Sequence[Path], target: IO[bytes], progress: Callabl
             member = tarfile.TarInfo(path.relative_to(root).as_posix())
             member.mode, member.mtime = status.st_mode & 0o777, int(status.st_mtime)
             if path.is_symlink():
-                member.type, member.linkname = tarfile.SYMTYPE, _link_target(root, path)
+                member.type, member.linkname = tarfile.SYMTYPE, _link_target(root, path, packed)
                 tar.addfile(member)
             elif path.is_dir():
                 member.type = tarfile.DIRTYPE
@@ -47,6 +56,10 @@ def pack(root: Path, paths: Sequence[Path], target: IO[bytes], progress: Callabl
                     tar.addfile(member, file)
             done += member.size
             progress(done)
+        for path in linked:
+            member = tarfile.TarInfo(path.relative_to(root).as_posix())
+            member.type, member.linkname = tarfile.SYMTYPE, str(path)
+            tar.addfile(member)
 
 
 def check(archive: Path) -> None:
@@ -72,10 +85,21 @@ def unpack(archive: Path, target: Path) -> None:
         path.symlink_to(destination)
 
 
-def _link_target(root: Path, link: Path) -> str:
-    """A relative link out of the tree, as to a data set, would dangle wherever the tree is unpacked."""
-    destination = os.path.normpath(link.parent / link.readlink())
-    return str(link.readlink()) if Path(destination).is_relative_to(root) else destination
+def _link_target(root: Path, link: Path, packed: Set[Path]) -> str:
+    """A link leads to the copy of what it leads to here or, if that is not packed, to the original."""
+    written = link.readlink()
+    destination = link.parent / written
+    # Its last part may be another link, which is packed in its turn.
+    if destination.name == "..":
+        destination = Path(os.path.realpath(destination))
+    else:
+        destination = Path(os.path.realpath(destination.parent), destination.name)
+    if destination in packed:
+        return os.path.relpath(destination, link.parent)
+    is_yet_to_be_written = not os.path.lexists(destination) and destination.is_relative_to(root)
+    if is_yet_to_be_written and not written.is_absolute():
+        return os.path.relpath(destination, link.parent)
+    return str(written if written.is_absolute() else destination)
 
 
 class _Bounded(gzip.GzipFile):

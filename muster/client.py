@@ -40,6 +40,7 @@ from muster.objects import (
 from muster.transport import Transport
 
 if TYPE_CHECKING:
+    from muster.git import Revision
     from muster.workdir import Selection
 
 # A job's id, or its name.
@@ -60,6 +61,8 @@ class Overrides(TypedDict, total=False):
     """What a submission may say in place of its file."""
 
     code: str | None  # a digest from `upload`
+    uploaded_from: str | None  # the folder that `code` was made from
+    git: "Revision | None"  # its commit, its branch and whether it was dirty
     queue: str | None
     on_host: bool | None
 
@@ -112,14 +115,14 @@ class Client:
         """Submits all the jobs in a file, or none. Repeated with the same key, it returns the same jobs."""
         headers = {**_YAML, "Idempotency-Key": idempotency_key or token_hex(16)}
         answer = self._call(
-            "POST", "jobs/", content=_encoded(spec), headers=headers, params=_given(**overrides)
+            "POST", "jobs/", content=_encoded(spec), headers=headers, params=_as_query(overrides)
         )
         return list(answer.get("results", [answer]))
 
     def dry_run(self, spec: Spec, **overrides: Unpack[Overrides]) -> Answer:
         """What `why` would say of this job if it were submitted now."""
         return self._call(
-            "POST", "jobs/dry-run/", content=_encoded(spec), headers=_YAML, params=_given(**overrides)
+            "POST", "jobs/dry-run/", content=_encoded(spec), headers=_YAML, params=_as_query(overrides)
         )
 
     def upload(self, selection: "Selection | Path | str", progress: UploadProgress = lambda *_: None) -> str:
@@ -128,7 +131,13 @@ class Client:
 
         chosen = workdir.select(Path(selection)) if isinstance(selection, Path | str) else selection
         with tempfile.TemporaryFile() as file:
-            archive.pack(chosen.root, chosen.paths, file, lambda done: progress("Packing", done, chosen.size))
+            archive.pack(
+                chosen.root,
+                chosen.paths,
+                file,
+                lambda done: progress("Packing", done, chosen.size),
+                linked=chosen.linked,
+            )
             size = file.tell()
             headers = {"Content-Type": "application/gzip", "Content-Length": str(size)}
             answer = self._call("POST", "uploads/", content=_blocks(file, size, progress), headers=headers)
@@ -427,6 +436,11 @@ def _encoded(spec: Spec) -> bytes:
 
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _as_query(overrides: Overrides) -> dict[str, Any]:
+    revision = overrides.get("git")
+    return _given(**{**overrides, "git": revision and json.dumps(revision)})
 
 
 def _path(*parts: object) -> str:

@@ -58,6 +58,10 @@ class SubmitQuery(serializers.Serializer[Any]):
     code = serializers.CharField(
         required=False, help_text="An upload's digest, in place of the spec's `code`."
     )
+    uploaded_from = serializers.CharField(
+        required=False, trim_whitespace=False, help_text="In place of the spec's `uploaded_from`."
+    )
+    git = serializers.JSONField(required=False, help_text="As JSON, in place of the spec's `git`.")
     queue = serializers.CharField(required=False, help_text="In place of the file's queue.")
     on_host = serializers.BooleanField(
         allow_null=True, default=None, help_text="Run commands as processes, without their images."

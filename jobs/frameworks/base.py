@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from jobs.gang import Gang, Member
 from jobs.spec.schema import JobSpec
+from muster.commands.launchers import Launcher, launcher_in
+from muster.commands.shell import calls_in
 
 SHELL = "/bin/sh"
 _SETS_EXIT_TRAP = re.compile(r"\btrap\s.*\s(EXIT|0)\b", re.DOTALL)
@@ -80,6 +82,14 @@ class Framework:
     def problems(self, spec: JobSpec) -> Iterator[tuple[str, str]]:
         """The path and the problem of each field that this framework cannot work with."""
         return iter(())
+
+
+def launchers_of(spec: JobSpec, role: str) -> list[Launcher]:
+    given = spec.roles[role]
+    command = (
+        given.command if isinstance(given.command, str) else [*(given.command or ()), *(given.args or ())]
+    )
+    return [launcher for call in calls_in(command) if (launcher := launcher_in(call))]
 
 
 def role_problems(

@@ -2,10 +2,11 @@ import math
 import re
 from collections.abc import Iterator
 
-from jobs.frameworks.base import Framework, Variables, role_problems
+from jobs.frameworks.base import Framework, Variables, launchers_of, role_problems
 from jobs.gang import Gang, Member, split_endpoint
 from jobs.spec.options import PyTorchOptions, Rendezvous
 from jobs.spec.schema import JobSpec
+from muster.commands.launchers import Shape, contradiction
 
 
 class PyTorch(Framework):
@@ -39,6 +40,21 @@ class PyTorch(Framework):
     def problems(self, spec: JobSpec) -> Iterator[tuple[str, str]]:
         if spec.kind == "PyTorchJob":
             yield from role_problems(spec, "a PyTorchJob", known=("master", "worker"), single=("master",))
+        if not spec.kubeflow:  # an operator's manifest may name the hosts and ranks that its operator gives
+            for name in spec.active_roles:
+                if problem := contradiction(launchers_of(spec, name), _shape(spec, name)):
+                    yield f"roles.{name}.command", problem
+
+
+def _shape(spec: JobSpec, name: str) -> Shape:
+    sizes, role = [each.replicas for each in spec.active_roles.values()], spec.roles[name]
+    return Shape(
+        fewest=sum(size.min for size in sizes),
+        most=sum(size.max for size in sizes),
+        gpus=math.ceil((role.resources.gpu or 0) / 1000),
+        alone_in_role=role.replicas.max == 1,
+        has_rendezvous=_options(spec).rendezvous is not None,
+    )
 
 
 def _options(spec: JobSpec) -> PyTorchOptions:
@@ -71,18 +87,18 @@ def _fixed_ranks(gang: Gang, member: Member) -> dict[str, object]:
 
 def _local_ranks(gang: Gang, member: Member) -> dict[str, object]:
     """A replica sees only its own devices, so it is the sole process of its "node"."""
-    return {
-        "LOCAL_RANK": 0,
-        "LOCAL_WORLD_SIZE": 1,
-        "GROUP_RANK": member.rank,
-        "GROUP_WORLD_SIZE": gang.size,
-        "NODE_RANK": member.rank,
-    }
+    node = {"GROUP_RANK": member.rank, "GROUP_WORLD_SIZE": gang.size, "NODE_RANK": member.rank}
+    if gang.size == 1 and len(member.devices) > 1:
+        # Lightning and Hugging Face take LOCAL_RANK to mean that each GPU already has its process.
+        return dict(node)
+    return {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, **node}
 
 
 def _trainer_defaults(gang: Gang, member: Member) -> dict[str, object]:
     """Without these, Lightning, and Hugging Face's Trainer on CPUs, would train alone in each replica."""
     variables: dict[str, object] = {"PL_TRAINER_NUM_NODES": gang.size}
+    if not ((rendezvous := _options(gang.spec).rendezvous) and rendezvous.standalone):
+        variables["MUSTER_ONE_WORLD"] = "on"
     return variables if member.devices else variables | {"ACCELERATE_USE_CPU": "true"}
 
 

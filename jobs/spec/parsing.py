@@ -18,6 +18,7 @@ from jobs.spec.schema import (
     Origin,
     Replicas,
     Resources,
+    Revision,
     RoleSpec,
     Success,
     Termination,
@@ -44,6 +45,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "after": After,
     "webhook": Webhook,
     "kubeflow": Origin,
+    "git": Revision,
     **_OPTIONS,
     "pytorch.rendezvous": Rendezvous,
 }

@@ -191,6 +191,14 @@ class Origin(Section):
     namespace: Label | None = None
 
 
+class Revision(Section):
+    """What git said of the code when it was uploaded."""
+
+    commit: Annotated[Text, matching(r"[0-9a-f]{7,64}", "a commit's hash")] | None = None
+    branch: Label | None = None
+    dirty: bool
+
+
 class Termination(Section):
     signal: Signal = "SIGTERM"
     grace: Duration = 60.0
@@ -219,6 +227,8 @@ class JobSpec(Section):
     hang_timeout: Timeout | None = None
     silence_timeout: Timeout | None = None
     code: Annotated[Text, matching(r"[0-9a-f]{64}", "the digest that an upload returned")] | None = None
+    uploaded_from: Directory | None = None
+    git: Revision | None = None
     workdir: Directory | None = None
     conda: Location | None = None
     venv: Location | None = None

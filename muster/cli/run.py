@@ -1,26 +1,29 @@
 """Starting jobs."""
 
+import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from muster.cli import inheritance, planning, uploading
 from muster.cli.arguments import AsJson
 from muster.cli.logs import follow
 from muster.cli.output import exit_code, note, print_answer, print_json, summary
 from muster.client import Client
+from muster.commands.launchers import Shape
+from muster.commands.reading import Reading
+from muster.commands.shell import name_of
 from muster.errors import RefusedError
 from muster.jobfile import read_job_file
 from muster.objects import Job
-from muster.units import about_memory, counted
-
-# What makes `python` on another node mean the caller's Python.
-CALLERS_ENVIRONMENT = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "LD_LIBRARY_PATH")
+from muster.units import listed, parse_milli
+from muster.workdir import Selection, select
 
 
 def run(
@@ -36,7 +39,7 @@ def run(
     node_label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only nodes with it.")] = None,
     tolerate: Annotated[list[str] | None, Option(metavar="TAINT", help="Also nodes with this taint.")] = None,
     framework: Annotated[
-        str | None, Option(metavar="F", help="Whose variables to set, such as pytorch.")
+        str | None, Option(metavar="F", help="Whose variables to set. Default: what the command shows.")
     ] = None,
     name: Annotated[str | None, Option(help="Default: the script's name.")] = None,
     queue: Annotated[str | None, Option(help="Default: the queue named default.")] = None,
@@ -44,7 +47,15 @@ def run(
     env: Annotated[
         list[str] | None, Option("--env", "-e", metavar="NAME[=VALUE]", help="May repeat.")
     ] = None,
-    checkpoints: Annotated[bool, Option("--checkpoints", help="It saves on notice and resumes.")] = False,
+    checkpoints: Annotated[
+        bool, Option("--checkpoints", help="Save on notice and resume. A range or --resume-from implies it.")
+    ] = False,
+    no_hooks: Annotated[
+        bool, Option("--no-hooks", help="Leave a Trainer, Lightning or Keras script to save by itself.")
+    ] = False,
+    no_fixed_batch: Annotated[
+        bool, Option("--no-fixed-batch", help="Let the global batch grow with the number of replicas.")
+    ] = False,
     retries: Annotated[int | None, Option(help="How often to retry its own failures.")] = None,
     time_limit: Annotated[str | None, Option(metavar="TIME", help="Running time, such as 2h.")] = None,
     signal: Annotated[str | None, Option(help="The notice to stop. Default: SIGTERM.")] = None,
@@ -60,7 +71,7 @@ def run(
     conda: Annotated[str | None, Option(metavar="NAME|PATH", help="Default: the one that is active.")] = None,
     venv: Annotated[str | None, Option(metavar="PATH", help="Default: the one that is active.")] = None,
     no_environment: Annotated[
-        bool, Option("--no-environment", help="Use the nodes' PATH, and not yours.")
+        bool, Option("--no-environment", help="Take no environment or variable from your shell.")
     ] = False,
     setup: Annotated[str | None, Option(metavar="SCRIPT", help="Run by bash on each node first.")] = None,
     require: Annotated[
@@ -87,14 +98,37 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Upload this directory, run a command on the cluster, and stream its logs."""
-    size = _size(replicas)
-    inherits = not (conda or venv or image or no_environment)
+    shape = _shape(replicas, gpus)
+    client = Client()
+    selection = None if workdir else select(Path.cwd())
+    typed = planning.as_typed(command)
+    takes_locations = not (image or no_environment)
+    takes_environment = takes_locations and not (conda or venv)
+
+    given = inheritance.given_variables(env or [])
+    located = inheritance.locations(selection) if takes_locations else {}
+    located = {name: value for name, value in located.items() if name not in (*given, *(secret or ()))}
+    directory = (workdir or Path()).absolute()
+    reading = Reading(typed, directory, (located | given).get("PYTHONPATH", ""))
+    framework = planning.choose_framework(framework, reading, shape)
+    variables = planning.framework_variables(framework, reading, shape) | located
+    if takes_environment:
+        variables |= inheritance.activation()
+        environment = inheritance.active_environment()
+    else:
+        environment = inheritance.named_environment(conda=conda, venv=venv)
+    if selection and takes_locations:
+        all_calls = [*reading.calls, *Reading(setup or "", directory).calls]
+        variables |= inheritance.share_environments(selection, all_calls)
+        if takes_environment and any(name_of(call[0]) == "uv" for call in reading.calls):
+            environment = inheritance.environment_above(selection.root) or environment
+    variables |= ({"MUSTER_HOOKS": "off"} if no_hooks else {}) | given
+
     worker = {
-        "replicas": size,
+        "replicas": {"min": shape.fewest, "max": shape.most},
         "image": image,
-        # The caller's shell has had its turn at `$$` already.
-        "command": command[0] if _is_script(command) else [word.replace("$$", "$$$$") for word in command],
-        "env": _variables(env or [], CALLERS_ENVIRONMENT if inherits else ()),
+        "command": planning.for_spec(typed, selection, in_image=bool(image)),
+        "env": {name: value.replace("$$", "$$$$") for name, value in variables.items()},
         "resources": {
             "gpu": gpus,
             "cpu": cpus,
@@ -106,11 +140,12 @@ def run(
         "tolerations": tolerate,
     }
     spec: dict[str, Any] = {
-        "name": name or _name_of(command),
+        "name": name or planning.name_of(typed),
         "framework": framework,
         "queue": queue,
         "priority": priority,
-        "checkpoints": checkpoints or isinstance(size, dict),
+        "checkpoints": checkpoints or shape.fewest < shape.most or resume_from is not None,
+        "fixed_batch": not no_fixed_batch,
         "retries": retries,
         "time_limit": time_limit,
         "termination": {"signal": signal, "grace": grace, "restart_code": restart_code},
@@ -118,7 +153,7 @@ def run(
         "hang_timeout": hang_timeout,
         "silence_timeout": silence_timeout,
         "workdir": workdir and str(workdir.absolute()),
-        **(_active_environment() if inherits else {"conda": _on_nodes(conda), "venv": _on_nodes(venv, True)}),
+        **environment,
         "setup": setup,
         "required_paths": require,
         "secrets": secret,
@@ -128,10 +163,14 @@ def run(
         "webhook": webhook,
         "wait_for_nodes": wait_for_nodes,
         "suspend": suspend,
-        "roles": {"worker": worker},
+        "roles": planning.roles_for(framework, worker),
     }
-    client = Client()
-    job = client.submit(spec, code=None if workdir else _upload(client, Path.cwd()))
+    if located:
+        note(f"Passing {listed(list(located))} from your shell.")
+    if selection:
+        spec |= uploading.upload(client, selection)
+        uploading.warn_of_missing(reading.paths(), selection)
+    job = client.submit(spec)
     if detach:
         print_json(job if as_json else job["id"])
         return
@@ -161,8 +200,11 @@ def submit(
     if dry_run:
         print_answer(client.dry_run(source, queue=queue, on_host=on_host or None), as_json)
         return
-    code = _upload(client, upload) if upload else None
-    jobs = client.submit_all(source, code=code, queue=queue, on_host=on_host or None)
+    selection = select(upload) if upload else None
+    overrides = uploading.upload(client, selection) if selection else {}
+    jobs = client.submit_all(source, **overrides | {"queue": queue, "on_host": on_host or None})
+    if selection:
+        uploading.warn_of_missing(_paths_in(jobs, selection), selection)
     for warning in dict.fromkeys(warning for job in jobs for warning in job["warnings"]):
         note(f"warning: {warning}")
     if script := next(filter(None, map(_left_behind, jobs)), None):
@@ -171,6 +213,13 @@ def submit(
         print_json(jobs if jobs[1:] else jobs[0])
     else:
         print(*(job["id"] for job in jobs), sep="\n")
+
+
+def _paths_in(jobs: list[Job], selection: Selection) -> Iterator[str]:
+    for role in (role for job in jobs for role in job["spec"]["roles"].values()):
+        command = role.get("command", [])
+        words = command if isinstance(command, str) else [*command, *role.get("args", [])]
+        yield from Reading(words, selection.root).paths()
 
 
 def _left_behind(job: Job) -> str | None:
@@ -200,30 +249,16 @@ def _attend(client: Client, job_id: int, *, logs_to_stderr: bool) -> Job:
     return job
 
 
-def _upload(client: Client, directory: Path) -> str:
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress
-
-    from muster.workdir import select
-
-    selection = select(directory)
-    console = Console(stderr=True)
-    columns = ("{task.description}", BarColumn(), DownloadColumn(binary_units=True))
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Packing", total=selection.size)
-        digest = client.upload(
-            selection,
-            lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total),
-        )
-    files = sum(not path.is_dir() for path in selection.paths)
-    note(f"Uploaded {counted(files, 'file')} ({about_memory(selection.size)}) from {selection.root}.")
-    return digest
-
-
-def _size(text: str) -> str | dict[str, str]:
-    if not (match := re.fullmatch(r"([0-9]+)(?::([0-9]+))?", text)):
-        raise RefusedError(f"-n takes a number, or a range such as 2:8; not {text!r}.")
-    return {"min": match[1], "max": match[2]} if match[2] else text
+def _shape(replicas: str, gpus: str | None) -> Shape:
+    match = re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", replicas)
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise RefusedError(f"-n takes a number from 1 up, or a range such as 2:8; not {replicas!r}.")
+    try:
+        whole_gpus = math.ceil(parse_milli(gpus or "0") / 1000)
+    except ValueError as error:
+        raise RefusedError(f"--gpus: {error}") from None
+    most = int(match[2] or match[1])
+    return Shape(fewest=int(match[1]), most=most, gpus=whole_gpus, alone_in_role=most == 1)
 
 
 def _array(text: str) -> dict[str, str | None]:
@@ -232,42 +267,3 @@ def _array(text: str) -> dict[str, str | None]:
             f"--array takes a count, or 100%8 for at most 8 at once; not {text!r}. Indices start at 0."
         )
     return {"count": match[1], "max_running": match[2]}
-
-
-def _active_environment() -> dict[str, str]:
-    """Named in the spec, so that a node that lacks it says so, and does not run some other Python."""
-    folders = os.environ.get("PATH", "").split(os.pathsep)
-    active = {
-        field: prefix
-        for field, variable in (("venv", "VIRTUAL_ENV"), ("conda", "CONDA_PREFIX"))
-        if (prefix := os.environ.get(variable)) and str(Path(prefix, "bin")) in folders
-    }
-    first = sorted(active, key=lambda field: folders.index(str(Path(active[field], "bin"))))[:1]
-    return {field: active[field] for field in first}
-
-
-def _on_nodes(environment: str | None, is_path: bool = False) -> str | None:
-    """An upload leaves environments out, so a relative path means the one here."""
-    if environment and (is_path or "/" in environment) and not environment.startswith("~"):
-        return str(Path(environment).absolute())
-    return environment
-
-
-def _variables(given: list[str], inherited: Sequence[str]) -> dict[str, str]:
-    variables = {name: os.environ[name] for name in inherited if name in os.environ}
-    for item in given:
-        name, has_value, value = item.partition("=")
-        if not has_value and name not in os.environ:
-            raise RefusedError(f"--env {name}: it is not set here; write {name}=VALUE.")
-        variables[name] = value if has_value else os.environ[name]
-    return {name: value.replace("$$", "$$$$") for name, value in variables.items()}
-
-
-def _is_script(command: list[str]) -> bool:
-    return len(command) == 1 and bool(re.search(r"\s", command[0])) and not os.access(command[0], os.X_OK)
-
-
-def _name_of(command: list[str]) -> str:
-    words = " ".join(command).split() or ["job"]
-    script = next((word for word in words if word.endswith((".py", ".sh"))), words[0])
-    return re.sub(r"[^\w.-]", "", Path(script).stem)[:60] or "job"

@@ -17,8 +17,17 @@ def _run_the_hidden_one() -> None:
         spec.loader.exec_module(hidden)
 
 
-if os.environ.get("MUSTER_HOOKS") == "on" and sys.hexversion >= 0x03080000:
-    from muster_runtime.hooks import install
+if sys.hexversion >= 0x03080000:
+    if "MUSTER_UPLOADED_FROM" in os.environ and "MUSTER_WORKDIR" in os.environ:
+        from muster_runtime.hooks import editable
 
-    install()
+        editable.redirect(os.environ["MUSTER_UPLOADED_FROM"], os.environ["MUSTER_WORKDIR"])
+    if os.environ.get("MUSTER_ONE_WORLD") == "on":
+        from muster_runtime.hooks import one_world
+
+        one_world.install()
+    if os.environ.get("MUSTER_HOOKS") == "on":
+        from muster_runtime.hooks import install
+
+        install()
 _run_the_hidden_one()

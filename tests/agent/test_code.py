@@ -2,7 +2,6 @@
 
 import io
 import os
-import subprocess
 import tarfile
 import tempfile
 from contextlib import suppress
@@ -15,13 +14,7 @@ from hypothesis import strategies as st
 from muster import archive
 from muster.errors import RefusedError
 from muster.workdir import select
-from tests.support.needs import program
-
-
-def make(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+from tests.support.projects import git, make, make_venv, repository
 
 
 def chosen(root):
@@ -61,16 +54,123 @@ NAMES = ["x", "keep.log", "a/x", "a/n.log", "a/b/x", "b/x", "b/a/x", "b/keep.log
 @given(
     top=st.lists(st.sampled_from(PATTERNS), max_size=4),
     nested=st.lists(st.sampled_from(PATTERNS), max_size=2),
+    tracked=st.sets(st.sampled_from(NAMES), max_size=2),
 )
-def test_what_is_ignored_is_what_git_ignores(top, nested):
+def test_the_upload_is_what_git_tracks_or_does_not_ignore(top, nested, tracked):
     with tempfile.TemporaryDirectory() as folder:
-        root, git = Path(folder), [program("git"), "-C", folder, "-c", "core.excludesFile="]
-        make(
-            root, dict.fromkeys(NAMES, "") | {".gitignore": "\n".join(top), "a/.gitignore": "\n".join(nested)}
-        )
-        subprocess.check_call([*git, "init", "-q"])
-        listed = subprocess.check_output([*git, "ls-files", "--others", "--exclude-standard"], text=True)
-        assert chosen(root) == set(listed.split())
+        ignores = {".gitignore": "\n".join(top), "a/.gitignore": "\n".join(nested)}
+        root = make(Path(folder), dict.fromkeys(NAMES, "") | ignores)
+        without_git = chosen(root)
+        git(root, "init")
+        not_ignored = set(git(root, "ls-files", "--others", "--exclude-standard").split())
+        git(root, "add", "--force", *tracked)
+        assert (without_git, chosen(root)) == (not_ignored, not_ignored | tracked)
+
+
+def test_each_repository_within_a_project_has_its_own_rules(tmp_path, monkeypatch):
+    kernels = repository(tmp_path / "kernels", {"build/add.cu": "", ".gitignore": "*.o\n"})
+    root = repository(tmp_path / "lab", {".gitignore": "build/\n*.cfg\nthird_party/\n"})
+    git(root, "submodule", "add", "--force", kernels, "third_party/kernels")
+    repository(root / "clone", {"a.py": ""})
+    make(root, dict.fromkeys(["third_party/kernels/x.o", "third_party/kernels/new.cfg", "clone/b.cfg"], ""))
+    monkeypatch.setenv("GIT_DIR", str(root / ".git"))  # as in a git hook
+    within = {f"third_party/kernels/{name}" for name in (".gitignore", "build/add.cu", "new.cfg")}
+    assert chosen(root) == {".gitignore", ".gitmodules", "clone/a.py", "clone/b.cfg", *within}
+
+
+def test_rules_from_outside_the_tree_apply_in_a_worktrees_subfolder(tmp_path, monkeypatch):
+    main = repository(tmp_path / "main", {".gitignore": "*.pt\n", "exp/golden.pt": "", "exp/gone.py": ""})
+    make(tmp_path, {"main/.git/info/exclude": "notes/\n", "excludes": ".envrc\n"})
+    make(tmp_path, {"gitconfig": f"[core]\nexcludesFile = {tmp_path}/excludes\n"})
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    git(main, "worktree", "add", tmp_path / "other")
+    odd = {":(top)x", "a\nb", "*", "-n", os.fsdecode(b"caf\xe9")}
+    root = make(tmp_path / "other" / "exp", dict.fromkeys(["last.pt", "notes/a", ".envrc", *odd], ""))
+    (root / "gone.py").unlink()
+    assert chosen(root) == {"golden.pt", *odd}
+    assert select(root).why_left_out(root / ".envrc") == f"it matches `.envrc` ({tmp_path}/excludes:1)"
+
+
+def test_musterignore_overrules_git_either_way(tmp_path):
+    rules = {
+        ".gitignore": "data/\nconfigs/\n*.pyc\n",
+        ".musterignore": "paper/\n!data/a/small.csv\n!configs/\n",
+    }
+    root = repository(tmp_path, rules | {"paper/main.tex": ""})
+    make(
+        root, dict.fromkeys(["data/a/small.csv", "data/a/big", "data/b/c", "configs/x", "configs/x.pyc"], "")
+    )
+    assert chosen(root) == {*rules, "data/a/small.csv", "configs/x"}
+
+
+def test_a_folder_that_git_ignores_is_uploaded_if_one_runs_in_it(tmp_path):
+    make(
+        repository(tmp_path, {".gitignore": "*\n"}),
+        {"try/a.py": "", "try/.gitignore": "*.pt", "try/a.pt": ""},
+    )
+    assert (chosen(tmp_path / "try"), select(tmp_path / "try").revision) == ({"a.py", ".gitignore"}, None)
+
+
+def test_without_git_the_ignore_files_decide_and_the_user_is_told(tmp_path, monkeypatch):
+    root = make(
+        repository(tmp_path / "lab", {".gitignore": "*.pt\n"}), {"a.pt": "", ".envrc": "", "a.py": ""}
+    )
+    make(tmp_path, {"git/ignore": ".envrc\n"})
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert chosen(root) == {".gitignore", "a.py"}
+    assert "git cannot be run" in select(root).warnings[0]
+
+
+def test_the_revision_is_recorded(tmp_path):
+    git(tmp_path, "init", "--initial-branch", "main")
+    assert select(tmp_path).revision == {"branch": "main", "dirty": False}
+    commit = git(repository(tmp_path, {"a.py": "", ".gitignore": "*.pt"}), "rev-parse", "HEAD")
+    assert select(make(tmp_path, {"a.pt": ""})).revision == {
+        "commit": commit,
+        "branch": "main",
+        "dirty": False,
+    }
+    git(tmp_path, "checkout", "--detach")
+    git(tmp_path, "config", "status.showUntrackedFiles", "no")
+    assert select(make(tmp_path, {"new.py": ""})).revision == {"commit": commit, "dirty": True}
+
+
+def test_links_lead_to_the_copy_of_what_is_uploaded_and_to_the_original_of_the_rest(tmp_path):
+    files = {
+        ".gitignore": "raw/\n",
+        "conf/a": "old",
+        "raw/rows": "rows",
+        "../shelf/deep/x": "",
+        "../shelf/b": "b",
+    }
+    root = make(tmp_path / "lab", files)
+    make_venv(root / ".venv")
+    links = {
+        "absolute": root / "conf/a",
+        "out-and-back": "../lab/conf/a",
+        "chain": "absolute",
+        "to-ignored": "raw/rows",
+        "deep": "../shelf/deep",
+        "beside-deep": "deep/../b",
+        "latest": "runs/1",
+    }
+    for name, destination in links.items():
+        (root / name).symlink_to(destination)
+    selection, copy = select(root), tmp_path / "far" / "copy"
+    with (tmp_path / "packed").open("wb") as file:
+        archive.pack(root, selection.paths, file, lambda done: None, linked=selection.environments)
+    copy.parent.mkdir()
+    archive.unpack(tmp_path / "packed", copy)
+    make(root, {"conf/a": "edited"})
+    make(copy, {"runs/1": "written by the job"})
+    read = {name: (copy / name).read_text() for name in links.keys() - {"deep"}}
+    assert read == dict.fromkeys(["absolute", "out-and-back", "chain"], "old") | {
+        "to-ignored": "rows",
+        "beside-deep": "b",
+        "latest": "written by the job",
+    }
+    assert (copy / ".venv").readlink() == root / ".venv"
 
 
 def test_musterignore_has_the_last_word_however_it_was_saved(tmp_path):

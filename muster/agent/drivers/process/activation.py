@@ -18,6 +18,11 @@ USUAL_CONDA_ROOTS = (
     *("~/miniforge3", "~/miniconda3", "~/anaconda3", "~/mambaforge", "~/micromamba"),
     *("~/.local/share/mamba", "~/.conda", "/opt/conda"),
 )
+# Where the project's .venv does not work, uv would delete it through the link. Let it make its own.
+_WITHOUT_BROKEN_VENV = (
+    'if [ -L .venv ] && [ ! -e .venv/bin/python ] && [ -z "$UV_PROJECT_ENVIRONMENT" ]; then'
+    ' unset UV_NO_SYNC; export UV_PROJECT_ENVIRONMENT="$PWD/.venv-of-job"; fi'
+)
 
 
 def setup_script(environment: Environment, variables: Mapping[str, str], directory: Path, dump: Path) -> str:
@@ -28,6 +33,8 @@ def setup_script(environment: Environment, variables: Mapping[str, str], directo
         lines += _activate_conda(_find_conda(environment.conda, variables, directory))
     if environment.venv:
         lines += _activate_venv(on_this_host(environment.venv, variables, directory))
+    if "UV_NO_SYNC" in environment.variables:
+        lines.append(_WITHOUT_BROKEN_VENV)
     # In `eval`, so that bash's messages count lines from the user's first.
     return "; ".join([*lines, "set -eo pipefail", f"eval {quote(environment.setup or '')}", leave])
 

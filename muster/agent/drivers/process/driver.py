@@ -259,6 +259,7 @@ class ProcessDriver:
 
     def _on_this_host(self, launch: Launch, folder: ReplicaFolder, brief: Brief) -> Launch:
         own = {tree.MARKER: folder.key, "MUSTER_REPORT_DIR": str(folder.reports), "PWD": brief.directory}
+        own["MUSTER_WORKDIR"] = brief.directory
         variables = self._variables_of(brief.account) | launch.env
         if brief.setup and (left := folder.read_variables()):
             variables = environment.after_setup(launch, variables, brief.setup.env, left)

@@ -1,0 +1,1 @@
+"""Reading a job's command without running it."""
