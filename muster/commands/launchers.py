@@ -15,7 +15,7 @@ _PROGRAMS = {
     "accelerate.commands.launch": "accelerate",
     "deepspeed": "deepspeed",
     "mpirun": "mpirun",
-    "mpiexec": "mpirun",
+    **dict.fromkeys(["mpiexec", "mpirun.openmpi", "mpiexec.openmpi"], "mpirun"),
 }
 # The launchers' flags that take no value. Every other is taken to have one.
 _SWITCHES = {

@@ -22,7 +22,8 @@ class Reading:
     @cached_property
     def calls(self) -> list[Call]:
         """The command's own, then those of the shell scripts and make targets that it runs."""
-        calls, seen = list(calls_in(self._command)), set()
+        calls = list(calls_in(self._command))
+        seen: set[str] = set()
         for call in calls:
             for script in self._shell_scripts(call):
                 if script not in seen and len(seen) < MAX_SHELL_SCRIPTS:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise, takewhile
 from pathlib import PurePosixPath
 
 # The words of one simple command.
@@ -30,7 +31,9 @@ def calls_in(command: str | Sequence[str], depth: int = 3) -> Iterator[Call]:
         )
         if not (call := words[next(start, len(words)) :]):
             continue
-        if depth and (script := _inline_script(call)):
+        shell = next((place for place, word in enumerate(call) if name_of(word) in SHELLS), len(call))
+        if depth and (script := _inline_script(call[shell:])):
+            yield call[: shell + 1]
             yield from calls_in(script, depth - 1)
         else:
             yield call
@@ -48,11 +51,9 @@ def runs_its_arguments(call: Call) -> bool:
     return name_of(call[0]) not in _ONLY_MENTION and "install" not in call[1:4]
 
 
-def _inline_script(call: Call) -> str | None:
-    for shell, flag, script in zip(call, call[1:], call[2:], strict=False):
-        if (name_of(shell) in SHELLS or shell.startswith("-")) and re.fullmatch(r"-[a-z]{0,3}c", flag):
-            return script if any(name_of(word) in SHELLS for word in call) else None
-    return None
+def _inline_script(shell: Call) -> str | None:
+    options = takewhile(lambda pair: pair[0].startswith("-"), pairwise(shell[1:]))
+    return next((script for flag, script in options if re.fullmatch(r"-[a-z]*c", flag)), None)
 
 
 def _split(script: str) -> Iterator[list[str]]:

@@ -96,7 +96,7 @@ def _join_on_cpus(module: ModuleType) -> None:
             and _number("WORLD_SIZE", 1) > 1
             and not getattr(torch, "accelerator", torch.cuda).is_available()
         ):
-            os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+            os.environ["ACCELERATE_USE_CPU"] = "true"
         return original(arguments)
 
     _around(module.TrainingArguments, "__post_init__", set_up)

@@ -20,7 +20,9 @@ def check_program(program: str, path: str, directory: Path) -> None:
         if os.path.isfile(directory / program):  # noqa: PTH113 (Path's raises on a closed folder)
             raise JobFaultError(f"{shown} is not executable; chmod +x it, or name its interpreter", 126)
         real = os.path.realpath(directory / program)
-        leads_away = not (program.startswith(os.sep) or Path(real).is_relative_to(os.path.realpath(directory)))
+        leads_away = not (
+            program.startswith(os.sep) or Path(real).is_relative_to(os.path.realpath(directory))
+        )
         hint = f", which leads to {real[:500]}" if leads_away else ""
         raise JobFaultError(f"command not found: {shown}{hint}", 127)
 
