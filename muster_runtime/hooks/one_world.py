@@ -38,7 +38,7 @@ class _Lightning:
 
     def __init__(self) -> None:
         self._has_trainer = self._has_trained_as_one = False
-        self._corrected_at: tuple[str, int] | None = None
+        self._corrected_at: list[tuple[str, int]] | None = None
 
     def serve_subclasses(self, module: ModuleType) -> None:
         """A subclass of Trainer looks for variables under its own name, and misses PL_TRAINER_NUM_NODES."""
@@ -75,9 +75,9 @@ class _Lightning:
         is_wrong = (
             "PL_TRAINER_NUM_NODES" in os.environ and kwargs.get("num_nodes", _replicas()) != _replicas()
         )
-        if is_wrong and (is_first or _call_site() == self._corrected_at):
+        if is_wrong and (is_first or _call_stack() == self._corrected_at):
             sys.stderr.write(f"muster: num_nodes is {_replicas()}, the job's number of replicas\n")
-            kwargs["num_nodes"], self._corrected_at = _replicas(), _call_site()
+            kwargs["num_nodes"], self._corrected_at = _replicas(), _call_stack()
         original(connector, *args, **kwargs)
         is_only_process = not _under_torchrun() and os.environ.get("LOCAL_WORLD_SIZE") == "1"
         if len(connector._parallel_devices) > 1 and (is_only_process or "LOCAL_RANK" not in os.environ):
@@ -133,13 +133,11 @@ def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
-def _call_site() -> tuple[str, int]:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("muster_runtime.", "lightning.", "pytorch_lightning.", "lightning_fabric.")
-    ):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+def _call_stack() -> list[tuple[str, int]]:
+    """From the caller of the function that asks."""
+    from traceback import walk_stack
+
+    return [(frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe(2))]
 
 
 def _replicas() -> int:

@@ -74,7 +74,7 @@ def test_an_install_by_finder_imports_the_uploaded_copy(cluster, project, tmp_pa
 
 
 def test_pythonpath_leads_into_the_upload_and_its_sitecustomize_still_runs(cluster, project):
-    make(project, {"src/sitecustomize.py": "print('customized')"})
+    make(project, {"src/sitecustomize.py": "import os\nif 'MUSTER_JOB' in os.environ: print('customized')"})
     command = ["--", ".venv/bin/python", "show.py"]
     output = output_after_an_edit(cluster, project, *command, PYTHONPATH=f"{project}/src")
     assert output == "customized\nsubmitted 7 own\n"

@@ -21,8 +21,7 @@ class Line(L.LightningModule):
 
 class Quiet(L.Trainer):
     def __init__(self, **given):
-        off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-        super().__init__(accelerator="cpu", max_steps=1, **off, **given)
+        super().__init__(accelerator="cpu", max_steps=1, barebones=True, **given)
 
 def fit(trainer):
     trainer.fit(model := Line(), torch.utils.data.DataLoader(torch.arange(float(trainer.world_size))))
