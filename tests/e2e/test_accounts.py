@@ -56,18 +56,19 @@ def run(lab, user, command, far=True, **fields):
     return job, lab.logs(job["id"])
 
 
-@pytest.mark.parametrize("far", [True, False])
-def test_a_job_runs_as_its_owner_and_its_files_are_its_owners(lab, far, tmp_path):
+@pytest.mark.parametrize(("far", "checkpoints"), [(True, False), (False, False), (True, True)])
+def test_a_job_runs_as_its_owner_and_its_files_are_its_owners(lab, far, checkpoints, tmp_path):
     (tmp_path / "code.txt").write_text("code")
     script = """
         echo $(id -u) $(id -G) $HOME $FROM_SETUP > /dev/stderr
         echo x > written; echo y > $MUSTER_OUTPUT_DIR/result
         stat -c %u code.txt . $MUSTER_CHECKPOINT_DIR $MUSTER_REPORT_DIR | uniq; ls $PYTHONPATH
     """
-    job, logs = run(
-        lab, "ann", script, far, code=lab.client.upload(tmp_path), setup="export FROM_SETUP=$(id -u)"
-    )
-    assert logs == f"{ANN} {ANN} {LAB} /home/ann {ANN}\n{ANN}\nmuster_runtime\n", job["reason"]
+    fields = {"code": lab.client.upload(tmp_path), "checkpoints": checkpoints}
+    job, logs = run(lab, "ann", script, far, setup="export FROM_SETUP=$(id -u)", **fields)
+    assert logs == f"{ANN} {ANN} {LAB} /home/ann {ANN}\n{ANN}\nmuster_runtime\nsitecustomize.py\n", job[
+        "reason"
+    ]
     assert [Path(file["path"]).name for file in lab.users["ann"].outputs(job["id"])["results"]] == [
         "result",
         "written",

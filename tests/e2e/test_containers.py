@@ -16,6 +16,7 @@ from tests.support.containers import (
     WRAPPED_LOCKSTEP,
     ContainerCluster,
     await_steps,
+    check_working_folders,
     finish,
     notice_passed_the_shell,
 )
@@ -162,3 +163,14 @@ def test_a_container_does_not_outlive_its_supervisor(cluster):
     cluster.await_state(job, "succeeded")
     assert cluster.outcomes(job) == ["node_lost", "succeeded"]
     assert not cluster.containers()
+
+
+def test_a_job_with_checkpoints_keeps_its_working_folder(cluster, tmp_path):
+    check_working_folders(cluster, tmp_path)
+
+
+def test_a_container_cannot_swap_the_folders_that_its_agent_uses(cluster):
+    job = cluster.run("cd $MUSTER_CHECKPOINT_DIR/..; rm -rf work .work; true", checkpoints=True)
+    cluster.await_state(job, "succeeded")
+    kept = cluster.output_folder(job).parent
+    assert all((kept / name).is_dir() for name in ("work", ".work/hosts", ".work/turn", ".work/setup"))

@@ -28,6 +28,15 @@ print(f"until {count}", flush=True)
 sys.exit(143)
 """
 COUNTER_FILES = {"count.py": COUNTER, "rate.cfg": "high"}
+# Starts an agent that keeps every working folder to itself, as release 0.1 did.
+LOCAL_AGENT = """
+import runpy, sys
+from muster.protocol import Preparation
+
+Preparation.on_store = property(lambda _: False, lambda *_: None)
+del sys.argv[1:4]
+runpy.run_module("muster", run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -130,3 +139,42 @@ def test_members_of_an_array_have_their_own_files_and_leave_few_copies(hosts, tm
     assert all(listed(hosts, job).keys() == {"notes", "mine"} for job in members)
     # The array's, and on each host one for the next member.
     wait_until(lambda: len(list(hosts.store.rglob("rows"))) <= 3, "the members' copies to go")
+
+
+def test_jobs_that_run_or_wait_while_their_agent_is_upgraded_keep_their_files(tmp_path):
+    with Hosts(tmp_path) as hosts:
+        old = hosts.join(0).agent("old", "--shared", hosts.store, prefix=[sys.executable, "-c", LOCAL_AGENT])
+        running, waiting = (counter(hosts, tmp_path / "code") for _ in range(2))
+        assert str(hosts.state_of("old")) in hosts.logs(running)
+        hosts.client.suspend(waiting)
+        hosts.await_state(waiting, "suspended")
+        old.kill()
+        old.wait()
+        hosts.start_agent("old")
+        hosts.client.cordon("old")
+        hosts.join(1)
+
+        hosts.client.preempt(running)
+        wait_until((hosts.folder_of(waiting) / "work/state/count.txt").exists, "the copy")
+        hosts.client.resume(waiting)
+        for job in (running, waiting):
+            logs = hosts.await_log(job, "from ", count=2)
+            [(saved,)], (_, (count, *_, rate)) = words_after("until", logs), words_after("from", logs)
+            assert (hosts.nodes_of(job), count, rate) == (["host-1"], saved, "lowered")
+
+
+@pytest.mark.thorough
+def test_a_host_that_dies_in_its_setup_does_not_block_the_next_and_its_files_can_be_fetched(tmp_path):
+    with Hosts(tmp_path) as hosts:
+        setup = "echo setting up | tee -a setups; [ $MUSTER_ATTEMPT = 2 ] || sleep 600"
+        job = hosts.join(2).submit("cat setups", checkpoints=True, setup=setup)
+        hosts.await_log(job, "setting up")
+        hosts.cut_power(hosts.nodes_of(job)[0])
+        hosts.await_state(job, "succeeded")
+        assert hosts.logs(job, attempt=2) == "setting up\n" * 3
+
+        path = listed(hosts, job)["setups"]
+        hosts.join(1).cut_power(hosts.nodes_of(job)[0])
+        for each in (path, listed(hosts, job)["setups"]):
+            hosts.client.fetch_output(job, each, tmp_path / "fetched")
+            assert (tmp_path / "fetched").read_text() == "setting up\n" * 2

@@ -9,6 +9,7 @@ from tests.support.containers import (
     PYTHON_MOUNTS,
     WRAPPED_LOCKSTEP,
     await_steps,
+    check_working_folders,
     finish,
     notice_passed_the_shell,
 )
@@ -122,3 +123,9 @@ def test_a_lost_node_costs_no_retry(cluster):
     wait_until(
         lambda: (cluster.node(lost)["status"], cluster.node(lost)["foreign"]["gpu"]) == ("ready", 0), lost
     )
+
+
+def test_a_job_with_checkpoints_keeps_its_working_folder_and_leaves_only_what_it_wrote(cluster, tmp_path):
+    job = check_working_folders(cluster, tmp_path)
+    work = cluster.output_folder(job).with_name("work")
+    assert sorted(path.name for path in work.iterdir()) == ["edited", "setups"]

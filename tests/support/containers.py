@@ -55,3 +55,44 @@ def finish(cluster, job):
     steps = steps_in(cluster.logs(job, index=0))
     assert steps == steps_in(cluster.logs(job, index=1)) == list(range(len(steps)))
     assert final_line(cluster.logs(job), 2) == f"FINAL steps={len(steps)} total={2 * sum(steps)}"
+
+
+def check_working_folders(cluster, folder):
+    """Two replicas share a working folder, which outlasts them and passes to a job that resumes."""
+    (folder / "given").write_text("given\n")
+    (folder / "edited").write_text("given\n")
+    setup = "mkdir busy; sleep 0.5; echo setup >> setups; rmdir busy"
+    command = """
+        [ $MUSTER_INDEX = 1 ] || echo $MUSTER_JOB >> edited
+        echo in $PWD after $(wc -l < setups) setups, $(cat given edited)
+        [ $MUSTER_ATTEMPT = 2 ] || exec sleep 600
+    """
+    code = cluster.upload(folder)
+    job = cluster.run(command, 2, 1, checkpoints=True, code=code, setup=setup)
+    cluster.await_log(job, "setups", count=2)
+    cluster.client.preempt(job)
+    cluster.await_state(job, "succeeded")
+    assert cluster.logs(job, index=0, attempt=1).startswith(
+        f"in /muster/code after 2 setups, given given {job}\n"
+    )
+    assert (
+        cluster.logs(job, index=0, attempt=2) == f"in /muster/code after 4 setups, given given {job} {job}\n"
+    )
+    assert [Path(file["path"]).name for file in cluster.client.outputs(job)["results"]] == [
+        "edited",
+        "setups",
+    ]
+
+    heir = cluster.run("echo $(cat given edited)", checkpoints=True, code=code, resume_from=job)
+    # With no upload, it starts in the image's root, and what is there stays in reach.
+    bare = cluster.run(
+        "bin/cat count; echo once > count; [ $MUSTER_ATTEMPT = 2 ]", checkpoints=True, retries=1
+    )
+    idle = cluster.run("echo started > train.log", checkpoints=True)
+    refused = cluster.run("true", checkpoints=True, resume_from=idle, after=idle)
+    for each in (heir, bare):
+        cluster.await_state(each, "succeeded")
+    assert (cluster.logs(heir), cluster.logs(bare, attempt=2)) == (f"given given {job} {job}\n", "once\n")
+    assert "it saved nothing" in cluster.await_state(refused, "failed")["reason"]
+    assert cluster.outcomes(refused) == ["start_failed"]
+    return job

@@ -13,9 +13,10 @@ from muster.agent.drivers.process.copies import Download
 from muster.agent.drivers.process.driver import ProcessDriver
 from muster.agent.drivers.process.folder import Brief, Containment, ReplicaFolder, Status
 from muster.agent.drivers.process.program import JobFaultError
+from muster.agent.drivers.process.workfolders import SharedFolder
 from muster.agent.network import Network
 from muster.files import open_to_all
-from muster.protocol import Container, HostMount, Inventory, Launch, Order, Stage
+from muster.protocol import Container, HostMount, Inventory, Launch, Order, Preparation, Stage
 
 
 class ContainerDriver(ProcessDriver):
@@ -56,7 +57,7 @@ class ContainerDriver(ProcessDriver):
         flags = [
             *self._engine.flags_for(
                 container,
-                self._mounts(container, brief, folder, has_code=wanted.code is not None),
+                self._mounts(container, brief, folder, wanted),
                 [uuid for uuid in container.devices if uuid in self._real_gpus],
                 brief.account,
             ),
@@ -79,20 +80,28 @@ class ContainerDriver(ProcessDriver):
         return brief.model_copy(update={"container": containment})
 
     def _mounts(
-        self, container: Container, brief: Brief, folder: ReplicaFolder, *, has_code: bool
+        self, container: Container, brief: Brief, folder: ReplicaFolder, wanted: Preparation
     ) -> list[HostMount]:
         for mount in container.mounts:
             if not Path(mount.source).exists():  # Docker would make it, as root
                 raise JobFaultError(f"{mount.source[:500]}, which it mounts, does not exist there")
-        kept = str(Path(brief.checkpoint_dir).parent)
-        writable = {kept: kept, str(folder.reports): kit.REPORTS} | (
-            {brief.directory: kit.CODE} if has_code else {}
-        )
-        return [
-            *container.mounts,
-            HostMount(source=str(self._kit), path=kit.KIT, read_only=True),
-            *(HostMount(source=source, path=path, read_only=False) for source, path in writable.items()),
+        kept = Path(brief.checkpoint_dir).parent
+        mounts = [
+            _mount(self._kit, kit.KIT, read_only=True),
+            _mount(kept),
+            _mount(folder.reports, kit.REPORTS),
         ]
+        if wanted.code or wanted.on_store:
+            mounts.append(_mount(Path(brief.directory), kit.CODE))
+        if wanted.on_store:
+            # The agent uses these paths, and no container can swap a mount point for a link.
+            shared = SharedFolder(kept, None)
+            mounts += [
+                _mount(shared.directory),
+                _mount(shared.records, read_only=True),
+                _mount(shared.setup_turn),
+            ]
+        return [*container.mounts, *mounts]
 
     def _on_this_host(self, launch: Launch, folder: ReplicaFolder, brief: Brief) -> Launch:
         if brief.container is None:
@@ -115,6 +124,10 @@ class ContainerDriver(ProcessDriver):
 
     def _remove(self, folder: ReplicaFolder) -> None:
         self._engine.remove(container_name(folder))
+
+
+def _mount(source: Path, path: str | None = None, *, read_only: bool = False) -> HostMount:
+    return HostMount(source=str(source), path=path or str(source), read_only=read_only)
 
 
 def _install_kit(state: Path) -> Path:

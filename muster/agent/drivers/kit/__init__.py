@@ -11,11 +11,26 @@ from muster.protocol import Preparation
 
 KIT, REPORTS, CODE = "/muster/kit", "/muster/reports", "/muster/code"
 KEEPER = ["/bin/sh", f"{KIT}/keeper.sh"]
+FOLDER = ["/bin/sh", f"{KIT}/folder.sh"]
 RUNTIME = f"{KIT}/runtime.zip"
 # Output shows as it is written, and a crash or a hang leaves a stack.
 DEFAULTS = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-# Shell commands that the keeper runs first.
-PRELUDE = "MUSTER_PRELUDE"
+# Shell commands that the keeper runs first, and last.
+PRELUDE, EPILOGUE = "MUSTER_PRELUDE", "MUSTER_EPILOGUE"
+# The barrier is past, so a replica then waits for the others' setups, which may yet change the folder.
+_SETUP_IN_TURN = f"""
+if [ "$PWD" = {CODE} ]; then
+  muster_turns=${{MUSTER_CHECKPOINT_DIR%/*}}/.work/setup
+  muster_ticket=$MUSTER_ATTEMPT-$MUSTER_ROLE-$MUSTER_INDEX
+  muster_turn() {{ {shlex.join(FOLDER)} "$1" "$muster_turns" "$muster_ticket" $$; }}
+  trap 'muster_turn release' EXIT
+  muster_turn take
+  muster_setup
+  muster_turn release
+  [ "$MUSTER_WORLD_SIZE" = 1 ] || muster_turn settle
+else
+  muster_setup
+fi"""
 
 
 @cache
@@ -38,7 +53,10 @@ def prelude(preparation: Preparation) -> str:
         f"[ -e {path} ] || {{ echo muster: {path} does not exist here; exit 1; }}"
         for path in map(shlex.quote, preparation.required_paths)
     ]
+    if preparation.on_store and not preparation.code:
+        commands.append(f"! {shlex.join(FOLDER)} move {CODE} || cd {CODE}")
     if setup := preparation.environment and preparation.environment.setup:
         # A function, so that the script cannot change the command's arguments.
-        commands += [f"muster_setup() {{ eval {shlex.quote(setup)}; }}", "set -e", "muster_setup"]
+        commands += [f"muster_setup() {{ eval {shlex.quote(setup)}; }}", "set -e"]
+        commands.append(_SETUP_IN_TURN if preparation.on_store else "muster_setup")
     return "\n".join(commands)

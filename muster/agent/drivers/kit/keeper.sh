@@ -24,13 +24,14 @@ run() {
   [ ! -e "$noticed" ] || [ "$code" = 0 ] || : >"$noticed/unfinished"
   testify
   [ -z "${MUSTER_RELAY-}" ] || relay
+  eval "${MUSTER_EPILOGUE-}"
   exit "$code"
 }
 
 become() {
   echo $$ >"$reports/.pid"
   eval "${MUSTER_PRELUDE-}"
-  unset MUSTER_PRELUDE MUSTER_RELAY
+  unset MUSTER_PRELUDE MUSTER_EPILOGUE MUSTER_RELAY
   (/bin/sh "$0" attend "${MUSTER_SIGNAL:-SIGTERM}" </dev/null >/dev/null 2>&1 &)
   export PYTHONPATH="/muster/kit/runtime.zip${PYTHONPATH:+:$PYTHONPATH}"
   exec "$@"

@@ -11,13 +11,11 @@ from pathlib import PurePosixPath
 
 from muster.agent.drivers import kit
 from muster.agent.drivers.kubernetes import pod as marks
+from muster.agent.drivers.kubernetes import storage
 from muster.agent.drivers.kubernetes.api import Json
 from muster.agent.drivers.kubernetes.settings import Settings, store_volume
 from muster.protocol import Container, Launch, Order
 
-JOB_FOLDER = "/muster/job"
-CHECKPOINTS, OUTPUT = f"{JOB_FOLDER}/checkpoints", f"{JOB_FOLDER}/output"
-UNPACKED = f"{kit.REPORTS}/.unpacked"
 USUAL_PORT = 23456
 _DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
@@ -54,12 +52,10 @@ def pod_manifest(order: Order, container: Container, name: str, settings: Settin
         {"name": "muster-reports", "emptyDir": {}},
         {"name": "muster-store", **store_volume(settings.store)},
     ]
-    main, first_steps = next(each for each in containers if each.get("name") == container.main), []
+    main = next(each for each in containers if each.get("name") == container.main)
+    first_steps = [_helper(main, settings) | step for step in storage.first_steps(order)]
     if order.preparation.code:
         volumes.append({"name": "muster-code", "emptyDir": {}})
-        first_steps.append(_helper(main, settings) | _unpacker())
-    if source := order.preparation.resume_from:
-        first_steps.append(_helper(main, settings) | _seeder(order.preparation.folder, source))
     spec = {
         # Unless it names an account, which takes a right, a pod gets no token.
         "automountServiceAccountToken": bool(given.get("serviceAccountName") or given.get("serviceAccount")),
@@ -86,6 +82,7 @@ def secret_manifest(pod: marks.Pod, order: Order, container: Container, launch: 
         variables |= {
             "MUSTER_RELAY": "1",
             kit.PRELUDE: f"{_writing(launch.files)}\n{kit.prelude(order.preparation)}",
+            kit.EPILOGUE: storage.epilogue(order),
         }
     owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.metadata["name"], "uid": pod.uid}
     return {
@@ -160,16 +157,6 @@ def _port(order: Order, container: Container) -> int:
 
 
 def _main(given: Json, order: Order, container: Container) -> Json:
-    folder = f"jobs/{order.preparation.folder}"
-    mounts = [
-        {"name": "muster-kit", "mountPath": kit.KIT, "readOnly": True},
-        {"name": "muster-reports", "mountPath": kit.REPORTS},
-        # A job sees only its own folder, and the kubelet makes each of these.
-        {"name": "muster-store", "mountPath": JOB_FOLDER, "subPath": folder},
-        {"name": "muster-store", "mountPath": CHECKPOINTS, "subPath": f"{folder}/checkpoints"},
-        {"name": "muster-store", "mountPath": OUTPUT, "subPath": f"{folder}/output"},
-        *([{"name": "muster-code", "mountPath": kit.CODE}] if order.preparation.code else []),
-    ]
     # NVIDIA's images ask for every GPU, and its runtime obliges a pod that requested none.
     no_gpus = [] if container.gpu_milli else [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     return given | {
@@ -180,7 +167,7 @@ def _main(given: Json, order: Order, container: Container) -> Json:
         "env": [*given["env"], *no_gpus],
         # Last, so that its values win, and so that any other missing Secret shows before the barrier.
         "envFrom": [*given["envFrom"], {"secretRef": {"name": _secret_name(order, container)}}],
-        "volumeMounts": [*given["volumeMounts"], *mounts],
+        "volumeMounts": [*given["volumeMounts"], *storage.mounts(order.preparation)],
         "lifecycle": _lifecycle(given.get("lifecycle", {}), order, container),
     }
 
@@ -204,40 +191,6 @@ def _helper(main: Json, settings: Settings) -> Json:
     }
     image = {"image": settings.helper_image} if settings.helper_image else {}
     return helper | image | {"terminationMessagePolicy": "FallbackToLogsOnError"}
-
-
-def _seeder(folder: str, source: str) -> Json:
-    """Copies another job's checkpoints, once."""
-    script = """
-        [ ! -e /to/resumed ] || exit 0
-        [ -n "$(ls -A /from)" ] || { echo "the job to resume from has no checkpoint"; exit 1; }
-        mkdir -p /to/checkpoints && cp -RP /from/. /to/checkpoints && : >/to/resumed
-    """
-    return {
-        "name": "muster-resume",
-        "command": ["/bin/sh", "-c", script],
-        "volumeMounts": [
-            {
-                "name": "muster-store",
-                "mountPath": "/from",
-                "subPath": f"jobs/{source}/checkpoints",
-                "readOnly": True,
-            },
-            {"name": "muster-store", "mountPath": "/to", "subPath": f"jobs/{folder}"},
-        ],
-    }
-
-
-def _unpacker() -> Json:
-    """Waits while the agent sends the job's code into it."""
-    return {
-        "name": marks.UNPACKER,
-        "command": ["/bin/sh", "-c", f"until [ -e {UNPACKED} ]; do sleep 0.1 || sleep 1; done"],
-        "volumeMounts": [
-            {"name": "muster-reports", "mountPath": kit.REPORTS},
-            {"name": "muster-code", "mountPath": kit.CODE},
-        ],
-    }
 
 
 def _writing(files: Mapping[str, str]) -> str:

@@ -14,7 +14,9 @@ NUDGED, RELEASED, RETIRED = "muster/nudged", "muster/released", "muster/retired"
 MAIN = "kubectl.kubernetes.io/default-container"
 # Keeps a deleted pod's exit code until it has been reported.
 FINALIZER = "muster/exit-code"
-UNPACKER = "muster-code"
+UNPACKER, INHERITOR = "muster-code", "muster-resume"
+# What kit/folder.sh exits with when there is nothing to resume from.
+NOTHING_SAVED = 3
 # What a container engine exits with when it cannot make the container.
 CANNOT_CREATE = 125
 
@@ -175,6 +177,8 @@ class Pod:
             return Refusal(message=message, code=CANNOT_CREATE)
         if ended.get("reason") == "StartError":
             return Refusal(message=_text(ended), code=127)
+        if (name, ended.get("exitCode")) == (INHERITOR, NOTHING_SAVED):
+            return Refusal(message=_text(ended), code=1)
         steps = [
             each["name"]
             for each in self.json["spec"].get("initContainers", ())

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from muster.agent.drivers.kubernetes import pod as marks
 from muster.agent.drivers.kubernetes.api import Api, KubernetesError
-from muster.agent.drivers.kubernetes.manifests import CHECKPOINTS, OUTPUT
 from muster.agent.drivers.kubernetes.nodes import Nodes
 from muster.agent.drivers.kubernetes.pod import Pod, on_our_clock
 from muster.agent.drivers.kubernetes.pods import Pods
+from muster.agent.drivers.kubernetes.storage import CHECKPOINTS, OUTPUT
 from muster.agent.drivers.kubernetes.supplies import Supplies
 from muster.agent.drivers.kubernetes.tail import Tail
 from muster.agent.drivers.kubernetes.work import Work

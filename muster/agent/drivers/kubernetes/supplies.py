@@ -10,8 +10,9 @@ from pathlib import Path
 
 from muster.agent.drivers import kit
 from muster.agent.drivers.kubernetes.api import Api, collection, tolerating
-from muster.agent.drivers.kubernetes.manifests import UNPACKED, kit_manifest
+from muster.agent.drivers.kubernetes.manifests import kit_manifest
 from muster.agent.drivers.kubernetes.pod import UNPACKER, Pod
+from muster.agent.drivers.kubernetes.storage import UNPACKED
 from muster.errors import UnreachableError
 
 # Someone may delete the kit.

@@ -20,11 +20,12 @@ def inherit(job_folder: Path, source: Path, *, with_work: bool) -> None:
     if (done := job_folder / "resumed").exists():
         return
     work = SharedFolder(source, None)
-    written = list(written_in(work)) if with_work and work.directory.is_dir() else []
+    written = list(written_in(work)) if with_work and _is_folder(work.directory) else []
     _check_saved(source / "checkpoints", work.directory, written)
     with tempfile.TemporaryDirectory(dir=job_folder, prefix=".copying-") as scratch:
         copy = Path(scratch)
-        copies.complete(copy, source / "checkpoints")
+        if _is_folder(source / "checkpoints"):
+            copies.complete(copy, source / "checkpoints")
         if done.exists():  # the copy was so slow that a later attempt overtook it
             return
         for path in copy.iterdir():
@@ -64,7 +65,7 @@ def copy_newer(source: Path, names: Iterable[str], directory: Path) -> None:
 
 
 def _check_saved(checkpoints: Path, work: Path, written: Iterable[str]) -> None:
-    if checkpoints.is_dir() and _holds_a_save(checkpoints):
+    if _is_folder(checkpoints) and _holds_a_save(checkpoints):
         return
     # A job that saves through the runtime has only its logs and the like in its working folder.
     if not _runtime_was_in(checkpoints) and any(_may_be_a_save(work, name) for name in written):

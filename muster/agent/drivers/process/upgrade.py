@@ -46,6 +46,8 @@ class Upgrade:
                 if not job_folder.is_dir():  # it ran here with another store
                     return
                 (shared := SharedFolder(job_folder, account).directory).mkdir(exist_ok=True)
+                if shared.is_symlink():  # a container could lead the agent anywhere
+                    return
                 changed = (each for each in written if os.lstat(local / each).st_ctime_ns >= since)
                 copy_newer(local, changed, shared)
             draft.replace(note)

@@ -4,6 +4,7 @@ work/                  on the store, the folder itself
 .work/code.unpacked    the manifest of the files in it that came from the upload
 .work/code.tidying     exists while those files are being removed
 .work/code.deleted     those that the job has deleted, and must not get back
+.work/code.listed      what kit/folder.sh keeps for pods in place of the manifest
 .work/hosts/2-gpu7     a host that uses it, and in which attempt
 .work/turn/            the turn at changing any of these
 .work/setup/           the turn at running the job's `setup`
@@ -12,6 +13,7 @@ work/                  on the store, the folder itself
 import json
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -133,6 +135,11 @@ class SharedFolder(WorkFolder):
         self._host, self._hosts = host, self.records / "hosts"
         self._turn: Turn | None = None
 
+    def written(self) -> Callable[[str], bool]:
+        is_written = super().written()
+        listed = set(read_untrusted(self.records / "code.listed", copies.MAX_MANIFEST_BYTES).split(b"\n"))
+        return lambda name: is_written(name) and _as_listed(self.directory, name) not in listed
+
     @contextmanager
     def entered(self, attempt: int, mode: int) -> Iterator[None]:
         """Holds the turn. From now until this host leaves, no other tidies the folder."""
@@ -173,6 +180,14 @@ class SharedFolder(WorkFolder):
     def _marks(self) -> list[tuple[Path, int, str]]:
         parts = ((mark, *mark.name.partition("-")) for mark in self._hosts.iterdir())
         return [(mark, int(number), host) for mark, number, _, host in parts if number.isdecimal()]
+
+
+def _as_listed(directory: Path, name: str) -> bytes:
+    with suppress(OSError):
+        status = (directory / name).lstat()
+        times = f"{status[stat.ST_MTIME]} {status[stat.ST_CTIME]}"
+        return os.fsencode(f"{status.st_ino} {status.st_size} {times} ./{name}")
+    return b"gone"
 
 
 def _is_missing(path: Path) -> bool:

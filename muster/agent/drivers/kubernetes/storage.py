@@ -1,0 +1,76 @@
+"""A job's folders in its pod: their mounts, and the init containers that fill them."""
+
+import shlex
+
+from muster.agent.drivers import kit
+from muster.agent.drivers.kubernetes import pod as marks
+from muster.agent.drivers.kubernetes.api import Json
+from muster.protocol import Order, Preparation
+
+JOB_FOLDER = "/muster/job"
+CHECKPOINTS, OUTPUT = f"{JOB_FOLDER}/checkpoints", f"{JOB_FOLDER}/output"
+UNPACKED = f"{kit.REPORTS}/.unpacked"
+_SOURCE = "/muster/source"
+_KIT = {"name": "muster-kit", "mountPath": kit.KIT, "readOnly": True}
+_REPORTS = {"name": "muster-reports", "mountPath": kit.REPORTS}
+_UPLOAD = {"name": "muster-code", "mountPath": kit.CODE}
+
+
+def mounts(preparation: Preparation) -> list[Json]:
+    """The main container's. A job sees only its own folder, and the kubelet makes each of these."""
+    folder = preparation.folder
+    code = [_UPLOAD] if preparation.code else []
+    return [
+        _KIT,
+        _REPORTS,
+        _from_store(folder, JOB_FOLDER),
+        _from_store(f"{folder}/checkpoints", CHECKPOINTS),
+        _from_store(f"{folder}/output", OUTPUT),
+        *([_from_store(f"{folder}/work", kit.CODE)] if preparation.on_store else code),
+    ]
+
+
+def first_steps(order: Order) -> list[Json]:
+    """What is particular to each init container."""
+    wanted = order.preparation
+    return [
+        *([_unpacker(order)] if wanted.code else []),
+        *([_inheritor(wanted, wanted.resume_from)] if wanted.resume_from else []),
+    ]
+
+
+def epilogue(order: Order) -> str:
+    """Shell commands for after the command. A noticed job keeps its code: it has little time, and returns."""
+    if not (order.preparation.on_store and order.preparation.code):
+        return ""
+    leave = shlex.join([*kit.FOLDER, "leave", JOB_FOLDER, _mark(order)])
+    return f"if [ -e {kit.REPORTS}/.noticed ]; then {leave} keep; else {leave}; fi"
+
+
+def _unpacker(order: Order) -> Json:
+    """Waits while the agent sends the job's code into it."""
+    script, shown = f"until [ -e {UNPACKED} ]; do sleep 0.1 || sleep 1; done", [_REPORTS, _UPLOAD]
+    if order.preparation.on_store:
+        script += f"; exec {shlex.join([*kit.FOLDER, 'enter', JOB_FOLDER, _mark(order), kit.CODE])}"
+        shown += [_KIT, _from_store(order.preparation.folder, JOB_FOLDER)]
+    return {"name": marks.UNPACKER, "command": ["/bin/sh", "-c", script], "volumeMounts": shown}
+
+
+def _inheritor(preparation: Preparation, source: str) -> Json:
+    return {
+        "name": marks.INHERITOR,
+        "command": [*kit.FOLDER, "inherit", JOB_FOLDER, _SOURCE, *(["work"] if preparation.on_store else [])],
+        "volumeMounts": [
+            _KIT,
+            _from_store(source, _SOURCE) | {"readOnly": True},
+            _from_store(preparation.folder, JOB_FOLDER),
+        ],
+    }
+
+
+def _from_store(within: str, path: str) -> Json:
+    return {"name": "muster-store", "mountPath": path, "subPath": f"jobs/{within}"}
+
+
+def _mark(order: Order) -> str:
+    return f"{order.preparation.attempt}-{order.key}"
