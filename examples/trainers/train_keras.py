@@ -1,12 +1,10 @@
-"""Keras's fit, made preemptible by the two marked lines.
+"""Keras's fit, which needs no line of Muster's to be preemptible.
 
 muster run --checkpoints -- python train_keras.py
 """
 
 import keras
 import toy
-
-from muster_runtime.trainers.keras import PreemptionCallback  # Muster
 
 keras.utils.set_random_seed(0)
 model = keras.Sequential([keras.layers.Dense(16, "tanh"), keras.layers.Dropout(0.1), keras.layers.Dense(1)])
@@ -21,9 +19,6 @@ model.fit(
     epochs=toy.EPOCHS,
     validation_data=(toy.inputs[:32], toy.targets[:32]),
     verbose=0,
-    callbacks=[
-        PreemptionCallback(),  # Muster
-        show_steps,
-    ],
+    callbacks=[show_steps],
 )
 toy.show_result(1, model.get_weights())

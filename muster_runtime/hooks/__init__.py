@@ -24,7 +24,10 @@ TRAINERS = {
     "keras.src.engine.training": ("Model", "fit", None),
     "tf_keras.src.engine.training": ("Model", "fit", None),
 }
-GENERATORS = ("random", "numpy.random", "torch")
+GENERATORS = (
+    *("random", "numpy.random", "torch"),
+    *("tensorflow.python.framework.random_seed", "tensorflow.python.data.util.random_seed"),
+)
 
 # The script and its arguments, before it has had a chance to change them.
 command: list[str] | None = None

@@ -11,9 +11,15 @@ from muster_runtime import hooks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from random import Random
     from types import ModuleType
     from typing import Any
 
+# TensorFlow keeps a kernel for each seed that an operation is given, so not all can have one.
+SEEDED_OPERATIONS = 1000
+
+# By module, the source of seeds for generators that the script makes later.
+streams: dict[str, Random] = {}
 _pid = os.getpid()
 _waiting: list[ModuleType] = []
 
@@ -66,6 +72,8 @@ def _apply(module: ModuleType, seed: int) -> None:
         module.seed(seed)
     elif module.__name__ == "torch":
         module.default_generator.manual_seed(seed // 3)
+    elif module.__name__.startswith("tensorflow."):
+        _seed_tensorflow(module, seed)
     else:
         module.seed([seed >> 32, seed & 0xFFFFFFFF, 1])  # the same algorithm as `random`'s, so not its seed
         _seed_new_generators(module, seed)
@@ -74,12 +82,37 @@ def _apply(module: ModuleType, seed: int) -> None:
 def _seed_new_generators(numpy_random: Any, seed: int) -> None:
     from functools import wraps
 
-    default_rng, family = numpy_random.default_rng, numpy_random.SeedSequence(seed)
+    default_rng, stream = numpy_random.default_rng, _stream(numpy_random, seed)
 
     @wraps(default_rng)
     def seeded_default_rng(seed: Any = None) -> Any:
-        return default_rng(family.spawn(1)[0] if seed is None and os.getpid() == _pid else seed)
+        return default_rng(stream.getrandbits(128) if seed is None and os.getpid() == _pid else seed)
 
     # Pickle finds a function by these.
     seeded_default_rng.__module__, seeded_default_rng.__qualname__ = "numpy.random", "default_rng"
     numpy_random.default_rng = seeded_default_rng
+
+
+def _seed_tensorflow(module: Any, seed: int) -> None:
+    """Seeds datasets' shuffling and eager draws, one by one.
+
+    A global seed would change the run: `tf.random` in a dataset's `map` then draws the same in every epoch.
+    """
+    from tensorflow.python.eager import context
+
+    get_seed, stream = module.get_seed, _stream(module, seed)
+    left = float("inf") if ".data." in module.__name__ else SEEDED_OPERATIONS
+
+    def seeded_get_seed(op_seed: Any) -> Any:
+        nonlocal left
+        if op_seed is None and left and context.executing_eagerly() and context.global_seed() is None:
+            op_seed, left = stream.randrange(1, 2**31 - 1), left - 1
+        return get_seed(op_seed)
+
+    module.get_seed = seeded_get_seed
+
+
+def _stream(module: ModuleType, seed: int) -> Random:
+    from random import Random
+
+    return streams.setdefault(module.__name__, Random(f"{seed} {module.__name__}"))

@@ -63,8 +63,7 @@ def test_it_runs_unmodified_and_with_its_callback_is_preempted_and_ends_the_same
     assert (first["outcome"], second["checkpoint_step"]) == ("preempted", STEPS)
     assert {replica["exit_code"] for replica in first["replicas"]} == {42}
     assert steps_in(cluster.logs(job)) == list(range(1, STEPS + 1))
-    # In Keras, the callbacks listed after Muster's hear of the saved step only once it is restored.
-    assert steps_in(cluster.logs(job, attempt=2))[0] == (saved if trainer == "keras" else saved + 1)
+    assert steps_in(cluster.logs(job, attempt=2))[0] == saved + 1
     one_run, same_run = re.findall(r"^tracking (\w{32})$", cluster.logs(job, index=0), re.MULTILINE)
     assert one_run == same_run
 

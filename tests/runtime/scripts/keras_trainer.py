@@ -20,7 +20,7 @@ DATA = {
     "dataset": {"x": batches, "shuffle": False},
     "endless": {"x": batches.repeat(), "shuffle": False, "steps_per_epoch": STEPS_AN_EPOCH},
     "unknown length": {"x": batches.filter(lambda *_: True), "shuffle": False},
-    "too little": {"x": batches.take(1), "shuffle": False},
+    "too little": {"x": batches.filter(lambda x, _: len(x) < scenario.GLOBAL_BATCH), "shuffle": False},
 }
 
 
@@ -29,15 +29,12 @@ class Narrator(keras.callbacks.Callback):
         reach(f"step {steps_done() + 1}")
 
     def on_train_batch_end(self, batch, logs=None):
-        # A new attempt repeats a batch with a new optimizer, and then undoes it.
-        if steps_done() > 1 or (batch, self.epoch) == (0, 0):
-            say("step", step=steps_done())
+        say("step", step=steps_done())
 
     def on_test_batch_begin(self, batch, logs=None):
         reach(f"evaluation {steps_done()}")
 
     def on_epoch_begin(self, epoch, logs=None):
-        self.epoch = epoch
         reach("start")
 
     def on_epoch_end(self, epoch, logs=None):

@@ -91,7 +91,7 @@ def test_keras_finds_its_place_in_any_kind_of_data(training, data):
 
 @pytest.mark.thorough
 def test_keras_refuses_to_go_on_untrained_if_the_saved_batch_is_gone(training):
-    run = training("keras")
+    run = training("keras", data="unknown length")
     run.preempt("step 3")
     assert "batch 3 in epoch 1, which fit() never came to" in run.attempt(1, data="too little").errors
     assert run.events("evaluated") == []

@@ -1,0 +1,75 @@
+"""Preemption for Keras 3's `Model.fit`, on the TensorFlow, PyTorch and JAX backends."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from typing import Any, Callable
+
+import keras
+
+from muster_runtime.errors import MusterError
+from muster_runtime.trainers.keras.fit import Fit
+from muster_runtime.trainers.keras.run import Run
+from muster_runtime.trainers.session import Options, stand_aside
+
+logger = logging.getLogger(__name__)
+
+
+class PreemptionCallback(keras.callbacks.Callback):
+    """Makes `model.fit()` save on notice, and resume from where it last saved.
+
+    reread_earlier_epochs: with `steps_per_epoch`, whether to read through the finished epochs too.
+    """
+
+    def __init__(self, *, reread_earlier_epochs: bool = True, **options: Any) -> None:
+        super().__init__()
+        self._options = Options(**options)
+        self._reread_earlier_epochs = reread_earlier_epochs
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        fit = Fit.in_progress()
+        if reason := fit.why_inexact():
+            logger.warning("This run will not resume exactly: %s", reason)
+        fit.once_begun(Run(fit, self._options, self._reread_earlier_epochs).start)
+
+
+class _Hook(keras.callbacks.Callback):
+    """PreemptionCallback for a script that did not ask for it, and so must not be broken by it."""
+
+    run: Run | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        try:
+            fit = Fit.in_progress()
+            reason = fit.why_apart() or fit.why_inexact()
+        except Exception as error:
+            reason = str(error) if isinstance(error, MusterError) else f"its fit() is unusual ({error!r})"
+        if reason:
+            stand_aside(reason)
+        else:
+            self.run = Run(fit, Options.for_hook())
+            fit.once_begun(self.run.start)
+
+
+def hooked(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        call = inspect.signature(original).bind(model, *args, **kwargs)
+    except TypeError:
+        return original(model, *args, **kwargs)  # which says what is wrong in Keras's words
+    given = call.arguments.get("callbacks")
+    is_list = isinstance(given, keras.callbacks.CallbackList)
+    callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
+    if any(isinstance(each, PreemptionCallback) for each in callbacks):
+        return original(model, *args, **kwargs)
+
+    callbacks.append(hook := _Hook())
+    call.arguments["callbacks"] = given if is_list else callbacks
+    try:
+        return original(*call.args, **call.kwargs)
+    except BaseException as error:
+        if hook.run:
+            hook.run.abandon(error)
+        raise
+    finally:
+        callbacks.remove(hook)

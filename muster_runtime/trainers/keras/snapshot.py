@@ -1,0 +1,78 @@
+"""What a checkpoint of `fit` holds."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from muster_runtime.trainers.keras.feed import Journal
+from muster_runtime.trainers.keras.randomness import States
+from muster_runtime.trainers.keras.script_state import Changes
+from muster_runtime.trainers.keras.variables import MODEL, Values
+
+# The moments at which a run saves.
+AFTER_STEP, BEFORE_EVALUATION, FINISHED = "after a step", "before an evaluation", "finished"
+
+
+@dataclass
+class Position:
+    """first_epoch: the first attempt's. step: the last step's epoch and batch. moment, epoch: now."""
+
+    first_epoch: int | None
+    step: tuple[int, int] | None = None
+    moment: str = AFTER_STEP
+    epoch: int = 0
+    stopped_in_step: bool = False
+
+
+@dataclass
+class Snapshot:
+    """recompiled: whether a callback has had the train function made anew."""
+
+    position: Position
+    stopped: bool
+    variables: Values
+    script: Changes
+    logs: dict[str, Any] | None = None
+    recompiled: bool = False
+    generators: States = field(default_factory=dict)
+    journals: dict[str, Journal] = field(default_factory=dict)
+    torch_random: Any = None
+
+    def write(self, directory: Path, rank: int) -> None:
+        with _path(directory, rank).open("wb") as file:
+            pickle.dump(self, file, protocol=4)
+
+    @staticmethod
+    def read(directory: Path, rank: int) -> Snapshot:
+        path = _path(directory, rank)
+        with (path if path.exists() else _path(directory, 0)).open("rb") as file:
+            saved = _Reader(file).load()
+        return saved if isinstance(saved, Snapshot) else _from_first_format(saved)
+
+
+def _path(directory: Path, rank: int) -> Path:
+    return directory / (f"keras-{rank}.pickle" if rank else "keras.pickle")
+
+
+class _Reader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        first_format = (module, name) == ("muster_runtime.trainers.keras", "_State")
+        return SimpleNamespace if first_format else super().find_class(module, name)
+
+
+def _from_first_format(state: SimpleNamespace) -> Snapshot:
+    """Release 0.1's."""
+    values = {
+        f"{callback}.{name}": (pickle.dumps(value), False)
+        for callback, attributes in state.callbacks.items()
+        for name, value in attributes.items()
+    }
+    position = Position(None, (state.epoch, state.batch), AFTER_STEP, state.epoch, state.stopped_early)
+    variables = {MODEL: state.variables}
+    return Snapshot(
+        position, state.stopped_early, variables, Changes(values), torch_random=state.torch_random
+    )

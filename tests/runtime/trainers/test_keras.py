@@ -1,0 +1,223 @@
+"""Unmodified Keras scripts, on each backend. Stories are equal only if every loss and weight is."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.runtime.forking import ForkServer
+from tests.runtime.harness import child_environment
+from tests.support.needs import framework_python
+
+SCRIPT = Path(__file__).with_name("keras_script.py")
+# The environment that has Keras, and the one that has its backend.
+BACKENDS = {
+    "tensorflow": ("tensorflow", "tensorflow"),
+    "jax": ("tensorflow", "jax"),
+    "torch": ("tensorflow", "torch"),
+    "old": ("old", "torch"),
+}
+thorough = pytest.mark.thorough
+
+
+def start_server(backend):
+    environment, name = BACKENDS[backend]
+    imports = "import keras, keras.src.models.model"
+    if backend in ("jax", "torch"):
+        ask = [framework_python(name), "-c", "import sysconfig; print(sysconfig.get_path('purelib'), end='')"]
+        imports = f"sys.path.append({subprocess.check_output(ask, text=True)!r}); {imports}"
+    variables = {"KERAS_BACKEND": name, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    return ForkServer(child_environment(variables), [framework_python(environment)], imports)
+
+
+@pytest.fixture(scope="module")
+def servers():
+    started = {}
+    yield lambda backend: started.get(backend) or started.setdefault(backend, start_server(backend))
+    for server in started.values():
+        server.close()
+
+
+class Script:
+    def __init__(self, job, options):
+        self.job, self.options, self.attempts = job, options, []
+        self.folder = job.home / f"folder-{len(list(job.home.glob('folder-*')))}"
+        self.folder.mkdir()
+
+    def attempt(self, code=0, hooked=True, env=None, **options):
+        options = {"folder": str(self.folder), **self.options, **options}
+        variables = self.job.new_attempt(1)[0] | {"MUSTER_HOOKS": "on"} if hooked else {}
+        # Through a variable, since a script with other arguments is another run.
+        variables |= {"OPTIONS": json.dumps(options), **(env or {})}
+        process = self.job.spawn(["python", "-S", SCRIPT], variables)
+        assert process.wait(300) == code, process.errors[-5000:]
+        self.attempts.append(process)
+        return process
+
+    def through(self, *moments):
+        """Is preempted at each moment, and then runs to its end."""
+        for moment in moments:
+            self.attempt(42, notice_at=moment)
+        self.attempt()
+        return self.story
+
+    def events(self, kind):
+        return [event for process in self.attempts for event in process.events(kind)]
+
+    @property
+    def story(self):
+        return {kind: self.events(kind) for kind in ("step", "epoch", "done")}
+
+    def undisturbed(self):
+        plain = Script(self.job, self.options)
+        plain.attempt(hooked=False)
+        return plain.story
+
+
+@pytest.fixture
+def script(job, servers):
+    def make(backend, **options):
+        job.popen = servers(backend).popen
+        return Script(job, options)
+
+    return make
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "old", "jax", pytest.param("torch", marks=thorough)])
+def test_preempted_in_an_epoch_and_in_an_evaluation_it_ends_the_same(script, backend):
+    run = script(backend, stop_early=True, epochs=9, compile={"run_eagerly": backend != "jax"})
+    assert run.through("step 10", "evaluation 12") == run.undisturbed()
+    report = run.attempts[-1].report()
+    assert (report["phase"], report["step"], report["resumed_step"]) == ("finished", 16, 12)
+
+
+IN_PYTHON = [
+    *("arrays", "arrays_in_stretches", "generator", "py_dataset", "py_dataset_with_its_length"),
+    *("py_dataset_with_workers", "py_dataset_that_reading_changes"),
+]
+IN_TENSORFLOW = ["dataset", "cached", "repeated", "unknown_length", "from_generator"]
+IN_CI = [("tensorflow", "dataset"), ("tensorflow", "py_dataset"), ("old", "generator")]
+DATA = [
+    *((backend, data) for backend in BACKENDS for data in IN_PYTHON),
+    *((backend, data) for backend in ("tensorflow", "jax", "torch") for data in IN_TENSORFLOW),
+    *((backend, "data_loader") for backend in ("torch", "old")),
+]
+
+
+@pytest.mark.parametrize(
+    ("backend", "data"), [pytest.param(*each, marks=[] if each in IN_CI else thorough) for each in DATA]
+)
+def test_it_finds_its_place_in_any_kind_of_data(script, backend, data):
+    run = script(backend, data=data, epochs=5)
+    expected = run.undisturbed()
+    assert run.through(f"step {len(expected['step']) - 6}") == expected
+
+
+@pytest.mark.parametrize(
+    "backend", ["old", *(pytest.param(each, marks=thorough) for each in ("tensorflow", "jax"))]
+)
+def test_a_finished_first_stage_leaves_the_second_ones_files_and_state_alone(script, backend):
+    run = script(backend, fine_tune=True, data="py_dataset", epochs=5)
+    assert run.through("step 17", "step 19") == run.undisturbed()
+
+
+@thorough
+def test_fit_in_a_loop_goes_on_in_the_call_that_was_stopped(script):
+    run = script("tensorflow", loop=True, data="dataset", epochs=3)
+    assert run.through("step 10") == run.undisturbed()
+
+
+def test_callbacks_keep_their_own_state_and_logs_through_a_kill(script):
+    run = script("old", average=True, optimizer={"use_ema": True})
+    run.attempt(42, notice_at="step 6")
+    run.attempt(-signal.SIGKILL, die_at="step 15")
+    last = run.attempt()
+    assert last.events("done") == run.undisturbed()["done"]
+    assert last.steps("step")[0] > 6
+
+
+def test_a_finished_run_returns_the_same_history_and_weights_untrained(script):
+    run = script("old", stop_early=True, epochs=9, average=True)
+    first, again = run.attempt(), run.attempt()
+    assert (again.events("step"), again.events("epoch")) == ([], [])
+    assert again.events("done") == first.events("done")
+
+
+@pytest.mark.parametrize(
+    ("backend", "data"),
+    [
+        ("tensorflow", "split_by_tensorflow"),
+        *(pytest.param(backend, "arrays", marks=thorough) for backend in BACKENDS),
+        pytest.param("tensorflow", "generator", marks=thorough),
+    ],
+)
+def test_an_unseeded_script_repeats_the_steps_that_a_kill_has_lost(script, backend, data):
+    run = script(backend, data=data, seeded=False, epochs=3)
+    killed = run.attempt(-signal.SIGKILL, die_at="step 11")
+    lost = run.attempt().events("step")[:-1]
+    assert 0 < len(lost) < 11
+    assert lost == killed.events("step")[-len(lost) :]
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("backend", "data"),
+    [("tensorflow", "unknown_length"), ("jax", "arrays"), ("jax", "repeated"), ("old", "generator")],
+)
+def test_with_several_batches_an_execution(script, backend, data):
+    run = script(backend, data=data, compile={"steps_per_execution": 3, "run_eagerly": backend == "old"})
+    assert run.through("step 5") == run.undisturbed()
+
+
+@thorough
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rivals": True, "data": "cached"},
+        {"back_up": True},
+        {"average": True, "optimizer": {"gradient_accumulation_steps": 3}, "compile": {"run_eagerly": False}},
+    ],
+    ids=["own optimizers", "own backups", "traced"],
+)
+def test_other_ways_to_train(script, options):
+    run = script("tensorflow", **options)
+    assert run.through("step 12") == run.undisturbed()
+
+
+def test_it_does_not_read_the_finished_epochs_of_a_dataset_again(script):
+    run = script("old", data="py_dataset", epochs=8)
+    run.attempt(42, notice_at="step 30")
+    # Keras looks at a few batches to build the model. The last epoch and its evaluation read 42 each.
+    assert run.attempt().events("read")[0]["samples"] < 4 * 42
+
+
+@pytest.mark.parametrize(("change", "word"), [({"rate": 0.5}, "learning_rate"), ({"shift": 3}, "train")])
+def test_it_does_not_go_on_with_other_settings_or_data(script, change, word):
+    run = script("old")
+    run.attempt(42, notice_at="step 2")
+    refused = run.attempt(1, **change)
+    assert word in refused.errors.splitlines()[-1]
+    assert refused.events("step") == []
+
+
+def test_it_reports_its_total_its_metrics_and_its_only_size(script):
+    process = script("old", epochs=2).attempt()
+    report, history = process.report(), process.events("done")[0]["histories"][0]
+    assert (report["step"], report["total_steps"], report["world_sizes"]) == (8, 8, [1])
+    assert report["metrics"] == {name: values[-1] for name, values in history.items() if name != "epoch"}
+
+
+@pytest.mark.parametrize(
+    ("backend", "data", "env", "reason"),
+    [
+        ("tensorflow", "in_any_order", {}, "has deterministic=False"),
+        pytest.param("tensorflow", "shuffled_in_parts", {}, "shuffles without a seed", marks=thorough),
+        ("old", "arrays", {"MUSTER_TRAINERS": "2"}, "Keras trains on each by itself"),
+    ],
+)
+def test_what_it_cannot_resume_exactly_it_declines_and_lets_train(script, job, backend, data, env, reason):
+    process = script(backend, data=data, seeded=False, epochs=1).attempt(env=env)
+    assert reason in process.errors
+    assert (len(process.events("step")), job.committed_steps()) == (4, [])
