@@ -25,6 +25,10 @@ def framework_variables(framework, **more):
 
 def by_hand(command, workers, variables, cwd):
     """The FINAL line of a run that Muster has nothing to do with."""
+    return final_line(outputs_by_hand(command, workers, variables, cwd), workers)
+
+
+def outputs_by_hand(command, workers, variables, cwd):
     with ExitStack() as stack:
         ports = [stack.enter_context(held_port()) for _ in range(workers + 1)]
         processes = []
@@ -32,6 +36,8 @@ def by_hand(command, workers, variables, cwd):
             cluster = {"worker": [f"127.0.0.1:{port}" for port in ports[1:]]}
             place = {
                 "RANK": str(rank),
+                "NODE_RANK": str(rank),
+                "LOCAL_RANK": "0",
                 "WORLD_SIZE": str(workers),
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(ports[0]),
@@ -42,8 +48,7 @@ def by_hand(command, workers, variables, cwd):
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             processes.append(stack.enter_context(subprocess.Popen(command, env=env, cwd=cwd, **pipes)))
             stack.callback(processes[-1].kill)
-        output = "".join(process.communicate(timeout=240)[0] for process in processes)
-    return final_line(output, workers)
+        return "".join(process.communicate(timeout=400)[0] for process in processes)
 
 
 def final_line(output, workers):
