@@ -172,6 +172,7 @@ class Run:
         self._position = replace(saved.position, first_epoch=self._position.first_epoch)
         self._logs = saved.logs
         self._session.restored()
+        self.exit_if_noticed()
 
     def last_epoch_logs(self) -> dict[str, Any]:
         return {name: values[-1] for name, values in getattr(self.fit.model.history, "history", {}).items()}
