@@ -1,4 +1,4 @@
-"""Lightning's Trainer, made preemptible by the two marked lines.
+"""Lightning's Trainer, with no line of Muster's. `--checkpoints` makes it preemptible.
 
 muster run -n 2 --framework pytorch --checkpoints -- python train_lightning.py
 """
@@ -7,8 +7,6 @@ import lightning
 import torch
 import toy
 from torch.utils.data import DataLoader
-
-from muster_runtime.trainers.lightning import PreemptionCallback  # Muster
 
 
 class Model(lightning.LightningModule):
@@ -42,7 +40,6 @@ trainer = lightning.Trainer(
     logger=False,
     enable_checkpointing=False,
     enable_progress_bar=False,
-    callbacks=[PreemptionCallback()],  # Muster
 )
 trainer.fit(model, DataLoader(data, batch_size=4, shuffle=True), DataLoader(data[:32], batch_size=8))
 toy.show_result(trainer.world_size, [each.detach().cpu() for each in model.parameters()])

@@ -28,6 +28,10 @@ class TrainerHandler(WorkerPreemptionHandler):
     def resumed(self) -> Resumed | None:
         return self._gang.resumed
 
+    @property
+    def run_number(self) -> int:
+        return self._progress.run
+
     def keep_notes(self, notes: dict[str, Any]) -> None:
         self._gang.facts["notes"] = notes
 

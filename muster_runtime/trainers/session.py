@@ -71,11 +71,12 @@ class Session:
         self.handler = (HookHandler if options.hooked else TrainerHandler)(
             save=save,
             restore=lambda _: None,
-            checkpoint_dir=self._directory(),
+            checkpoint_dir=(root := self._directory()),
             rank=rank,
             world_size=world_size,
             **options.for_handler,
         )
+        self.folder = folder_of(root, self.handler.run_number)  # where this run's checkpoints are
         resumed = self.handler.resumed
         self.resume_from = resumed.directory if resumed else None
         self.inherited = bool(resumed and resumed.inherited)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import pickle
 import random
 import sys
 
@@ -25,3 +27,8 @@ class RandomState:
         torch.set_rng_state(self._cpu)
         if self._cuda is not None and torch.cuda.is_available():
             torch.cuda.set_rng_state(self._cuda)
+
+    def digest(self) -> bytes:
+        """Of the generators that a data loader may draw from."""
+        states = pickle.dumps((self._python, self._numpy)) + bytes(self._cpu.tolist())
+        return hashlib.sha256(states).digest()

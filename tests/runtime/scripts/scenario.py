@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.support.waiting import wait_until
 
 OPTIONS = json.loads(sys.argv[1])
-RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ["WORLD_SIZE"])
 # For the callback. None leaves the script without one.
 CALLBACK = OPTIONS.get("callback", {})
 # Four steps an epoch, of which the last is short.

@@ -1,0 +1,108 @@
+"""What training has done to the model and its optimizers, beyond the values that Lightning saves."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Iterator
+
+import torch
+
+from muster_runtime.trainers.lightning.attributes import Holder, holders_in
+from muster_runtime.trainers.lightning.package import PACKAGES, is_sharded, part
+
+
+def holders(trainer: Any) -> Iterator[Holder]:
+    """The objects of the script whose attributes are part of the run's state."""
+    for path, module in trainer.lightning_module.named_modules():
+        yield from holders_in(f"model.{path}", module)
+    yield from holders_in("datamodule", trainer.datamodule)
+    seen: Counter[str] = Counter()
+    for callback in trainer.callbacks:
+        bases = [base for base in type(callback).__mro__ if base.__name__ != "Callback"]
+        if not any(base.__module__.startswith((*PACKAGES, "muster_runtime")) for base in bases):
+            name = type(callback).__name__
+            seen[name] += 1
+            yield from holders_in(f"{name}-{seen[name]}", callback)
+
+
+class Model:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._unsaved_buffers: dict[str, tuple[torch.Tensor, int]] = {}
+        self._held: dict[str, torch.Tensor] = {}
+
+    def watch_buffers(self) -> None:
+        self._unsaved_buffers = {name: (each, _version(each)) for name, each in self._transient_buffers()}
+
+    def state(self) -> dict[str, Any]:
+        if is_sharded(self._trainer):
+            return {}
+        parameters = dict(self._module.named_parameters())
+        names = {id(each): name for name, each in parameters.items()}
+        return {
+            "trainable": {name: each.requires_grad for name, each in parameters.items()},
+            "groups": [
+                [[names.get(id(each)) for each in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self._trainer.optimizers
+            ],
+            "gradients": {name: each.grad for name, each in parameters.items()}
+            if self._carries_gradients()
+            else {},
+            "buffers": {
+                name: each for name, each in self._transient_buffers() if self._has_changed(name, each)
+            },
+        }
+
+    def hold(self) -> None:
+        """Keeps the loaded weights from the hooks of the run's start, which have had their effect already."""
+        if not is_sharded(self._trainer):
+            self._held = {name: each.detach().to("cpu", copy=True) for name, each in self._tensors()}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        held, self._held = self._held, {}
+        for name, tensor in self._tensors():
+            if name in held and held[name].shape == tensor.shape:
+                tensor.detach().copy_(held[name])
+        if not saved:
+            return
+        parameters = dict(self._module.named_parameters())
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(saved["trainable"].get(name, parameter.requires_grad))
+            if saved["gradients"].get(name) is not None:
+                parameter.grad = saved["gradients"][name]
+        for name, buffer in saved["buffers"].items():
+            path, _, attribute = name.rpartition(".")
+            self._module.get_submodule(path)._buffers[attribute] = buffer
+        # Fine-tuning adds groups as it unfreezes layers. Their settings come with the optimizer's state.
+        for optimizer, groups in zip(self._trainer.optimizers, saved["groups"]):
+            if len(groups) != len(optimizer.param_groups) and all(
+                set(each) <= set(parameters) for each in groups
+            ):
+                optimizer.param_groups[:] = [
+                    {"params": [parameters[name] for name in each]} for each in groups
+                ]
+
+    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in (*self._module.named_parameters(), *self._module.named_buffers()):
+            if not torch.nn.parameter.is_lazy(tensor):
+                yield name, tensor
+
+    def _transient_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for path, module in self._module.named_modules():
+            for name in module._non_persistent_buffers_set:
+                if (buffer := module._buffers.get(name)) is not None:
+                    yield f"{path}.{name}".lstrip("."), buffer
+
+    def _has_changed(self, name: str, buffer: torch.Tensor) -> bool:
+        first, version = self._unsaved_buffers.get(name, (None, 0))
+        return buffer is not first or _version(buffer) != version
+
+    def _carries_gradients(self) -> bool:
+        """A script that zeroes them itself may gather them over several of Lightning's steps."""
+        is_overridden = part(self._trainer, "utilities.model_helpers").is_overridden
+        return not self._module.automatic_optimization or is_overridden("optimizer_zero_grad", self._module)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
