@@ -226,7 +226,7 @@ def test_a_member_takes_over_what_the_last_left_unchanged(tmp_path, monkeypatch,
         with (folder / "conf/a.yaml").open("a") as file:
             file.write(member)
         hosts.in_use["a"].clear()
-        hosts.spaces["a"].tidy()
+        hosts.spaces["a"].tidy_arrays()
 
     assert (hosts.downloads, cloned.count("train.py"), cloned.count("a.yaml")) == (1, 1, 3)
     hosts.leave("a")
@@ -273,6 +273,15 @@ def test_an_unpacking_that_was_cut_short_is_finished_and_is_still_only_a_copy(tm
     assert contents(hosts.enter("b", attempt=2)) == UPLOAD
     hosts.leave("b")
     assert contents(folder) == {}
+
+
+@pytest.mark.parametrize("text", ["", "[1]", '{"train.py": 1, "\\u0000": []}'])
+def test_a_manifest_that_the_job_has_garbled_costs_no_file(tmp_path, text):
+    hosts = Hosts(tmp_path)
+    folder = hosts.enter("a")
+    (folder.parent / ".work/code.unpacked").write_text(text)
+    hosts.leave("a")
+    assert contents(folder) == UPLOAD
 
 
 def await_next_tick(folder):

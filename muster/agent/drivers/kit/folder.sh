@@ -14,6 +14,7 @@ set -eu
 export LC_ALL=C
 expiry_looks=100 # a fifth of a second apart
 nothing_saved=3
+stamp='%i %s %Y %Z %n'
 newline='
 '
 
@@ -76,10 +77,11 @@ open_job() {
 
 # A line for each file at or under these paths. A write or a replacement changes it.
 stamps() {
-  find "$@" -name "*$newline*" -prune -o ! -type d -exec stat -c '%i %s %Y %Z %n' {} +
+  find "$@" -name "*$newline*" -prune -o ! -type d -exec stat -c "$stamp" {} +
 }
 
 names() { cut -d ' ' -f 5-; }
+for_each() { tr '\n' '\0' | xargs -0 "$@"; }
 
 enter() {
   open_job "$1" "$2"
@@ -127,7 +129,10 @@ leave() {
     exists "$name" || printf '%s\n' "$name"
   done >>"$deleted"
   : >"$unfinished"
-  { stamps . && sort -u "$manifest"; } | sort | uniq -d | names | tr '\n' '\0' | xargs -0 rm -f
+  {
+    names <"$manifest" | sort -u | for_each stat -c "$stamp" 2>/dev/null || : # some are gone
+    sort -u "$manifest"
+  } | sort | uniq -d | names | for_each rm -f
   rm "$manifest" "$unfinished"
 }
 

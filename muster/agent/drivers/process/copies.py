@@ -135,8 +135,10 @@ def is_copy(directory: Path, name: str, manifest: Manifest) -> bool:
 
 
 def read_manifest(path: Path) -> Manifest:
-    with suppress(ValueError, TypeError):
-        return dict(json.loads(read_untrusted(path, MAX_MANIFEST_BYTES)))
+    """On the store it is within the job's reach, so it may hold anything."""
+    with suppress(ValueError, AttributeError, RecursionError):
+        entries = json.loads(read_untrusted(path, MAX_MANIFEST_BYTES)).items()
+        return {name: stamp for name, stamp in entries if isinstance(stamp, list) and "\0" not in name}
     return {}
 
 

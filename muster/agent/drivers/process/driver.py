@@ -63,7 +63,7 @@ class ProcessDriver:
         host = min((node.name for node in inventory.nodes), default="")
         self._workspace = Workspace(work, store, download, self._in_use, host=host, private=accounts.switches)
         self._upgrade = Upgrade(work, store, resumable)
-        self._untidy = threading.Event()
+        self._replica_left = threading.Event()
         self._spawner = Spawner(environment.inherited_variables(()))
         self._folders = {path.name: ReplicaFolder(path) for path in self._root.iterdir() if path.is_dir()}
         # The last agent died before it gave these a supervisor. The first orders say which to prepare again.
@@ -122,7 +122,7 @@ class ProcessDriver:
         self._verdicts.pop(key, None)
         self._output.pop(key, None)
         self._last_copies.pop(key, None)
-        self._untidy.set()
+        self._replica_left.set()
 
     def wait(self, seconds: float) -> None:
         poller = select.poll()
@@ -140,11 +140,15 @@ class ProcessDriver:
     def keep_tidy(self) -> None:
         """For a thread of its own, since it may have many files to copy and delete."""
         self._upgrade.copy_all()
+        due = time.monotonic() + TIDY_SECONDS
         while True:
-            self._untidy.wait(TIDY_SECONDS)
-            self._untidy.clear()
+            self._replica_left.wait(max(due - time.monotonic(), 0))
+            self._replica_left.clear()
             with suppress(OSError):
-                self._workspace.tidy()
+                if time.monotonic() >= due:
+                    due = time.monotonic() + TIDY_SECONDS
+                    self._workspace.tidy()
+                self._workspace.tidy_arrays()
 
     def _in_use(self) -> set[str]:
         """The job folders that replicas here need, whether or not the server has been heard from."""

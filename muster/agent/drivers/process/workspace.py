@@ -86,16 +86,23 @@ class Workspace:
         return places
 
     def tidy(self) -> None:
-        """Deletes the copies of code that have long been unused, and an array's that are to spare."""
+        """Deletes the copies of code that have long been unused."""
         now, needed = time.monotonic(), self._needed()
         marks = (path for path in self._work.iterdir() if path.suffix in (UNPACKED, ON_STORE))
         unused = {path.stem for path in marks} - needed
         self._unused_since = {name: self._unused_since.get(name, now) for name in unused}
-        members = {name: original for name, original in self._originals.copy().items() if name in unused}
-        for_the_next_member = set({original: name for name, original in members.items()}.values())
         for name, since in self._unused_since.items():
-            if now - since >= KEEP_COPY_SECONDS or (name in members and name not in for_the_next_member):
+            if now - since >= KEEP_COPY_SECONDS:
                 self._leave(name)
+
+    def tidy_arrays(self) -> None:
+        """Deletes the copies of members that have left, but for one in each array, which the next takes."""
+        members = self._originals.copy()
+        needed = self._needed() if members else set()
+        idle = {name: original for name, original in members.items() if name not in needed}
+        spares = {original: name for name, original in idle.items()}
+        for name in idle.keys() - spares.values():
+            self._leave(name)
 
     def _own_folder(self, preparation: Preparation, account: Account | None) -> LocalFolder | SharedFolder:
         """A job's replicas and attempts share one directory, and what they write in it stays."""
