@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from typing import Any
 
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "Ei": 2**60}
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
@@ -102,6 +103,13 @@ def about_number(value: float | str) -> str:
     if isinstance(value, str):
         return value
     return f"{value:,.0f}" if 1e5 <= abs(value) < 1e12 else f"{value:,.5g}"
+
+
+def about_revision(git: Mapping[str, Any]) -> str:
+    """A spec's `git`, as in "3f2a9c1d07 on main, with uncommitted changes"."""
+    commit = (git.get("commit") or "")[:10] or "none yet"
+    branch = f" on {git['branch']}" if git.get("branch") else ""
+    return f"{commit}{branch}{', with uncommitted changes' if git['dirty'] else ''}"
 
 
 def counted(count: float, noun: str) -> str:

@@ -22,7 +22,7 @@ from muster.client import FINAL_STATES, LIVE_STATES, Client
 from muster.errors import MusterError
 from muster.objects import Attempt, Job
 from muster.terminal import colours_only, one_line
-from muster.units import about_number
+from muster.units import about_number, about_revision
 
 RECENT = 10
 _PARTS = ("allocated", "training", "startup", "saving", "redone", "hung", "unknown")
@@ -108,6 +108,8 @@ def status(
 
 
 def _facts(job: Job) -> Iterator[str]:
+    if git := job["spec"].get("git"):
+        yield f"Commit: {about_revision(git)}"
     if job["step"] is not None:
         total = f" of {job['total_steps']:,}" if job["total_steps"] else ""
         run = f" in run {job['run']:,}" if job["run"] > 1 else ""
@@ -127,7 +129,7 @@ def _print_attempts(attempts: Sequence[Attempt]) -> None:
             attempt["outcome"] or attempt["state"],
             len(attempt["replicas"]),
             elapsed(attempt["created_at"], attempt["ended_at"]),
-            *([attempt["run"]] if has_runs else []),
+            *([None if attempt["step"] is None else attempt["run"]] if has_runs else []),
             *(attempt["resumed_step"], attempt["step"], attempt["checkpoint_step"], attempt["reason"]),
         )
         for attempt in attempts

@@ -101,6 +101,7 @@ def test_submit_records_the_commit_and_imports_the_uploaded_copy_too(cluster, pr
     cluster.client.resume(job)
     record, commit = cluster.await_state(job, "succeeded"), git(project, "rev-parse", "HEAD")
     assert record["spec"]["git"] == {"commit": commit, "branch": "main", "dirty": True}
+    assert f"Commit: {commit[:10]} on main, with uncommitted changes" in cluster.cli("status", job).stdout
     assert (cluster.logs(job), "hunter2" in str(record)) == (f"{commit}\nsubmitted 7 own\n", False)
 
 

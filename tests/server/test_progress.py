@@ -135,3 +135,19 @@ def test_speed_is_measured_within_a_run(world, monkeypatch):
     monkeypatch.setattr(timeline, "stacked", lambda _, names, samples: drawn.update({(*names,): samples}))
     signed_in(world.admin).get(f"/jobs/{job.pk}/")
     assert [rate for _, (rate,) in drawn["Steps a second",]] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("git", "shown"),
+    [
+        (
+            {"commit": "3f2a9c1d07" * 4, "branch": "<i>", "dirty": True},
+            "3f2a9c1d07 on <i>, with uncommitted changes",
+        ),
+        ({"commit": "3f2a9c1d07" * 4, "dirty": False}, "3f2a9c1d07 Framework"),
+        ({"branch": "main", "dirty": True}, "none yet on main, with uncommitted changes"),
+    ],
+)
+def test_the_page_names_the_commit(world, git, shown):
+    job = world.submit(git=git)
+    assert f"Commit{shown}" in text_of(signed_in(world.admin).get(f"/jobs/{job.pk}/"))

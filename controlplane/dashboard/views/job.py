@@ -26,7 +26,7 @@ from jobs.launch import launch
 from jobs.logs import Log
 from jobs.models import Attempt, Job, Replica, Setback
 from jobs.states import JobState, ReplicaState
-from muster.units import about_number
+from muster.units import about_number, about_revision
 from scheduler import explain, ledger
 from scheduler.models import DeviceShare, Preemption
 from scheduler.outputs import list_outputs
@@ -157,6 +157,7 @@ def job_context(request: Request, job: Job) -> dict[str, Any]:
         "tabs": ARRAY_TABS if job.is_array else TABS,
         "attempts": attempts,
         "attempt": attempt,
+        "revision": job.spec.git and about_revision(job.spec.git.model_dump()),
         "may_change": job.may_be_changed_by(request.user) and not job.is_final,
         "elastic": next((role for role in job.roles.all() if role.min < role.max), None),
     }
