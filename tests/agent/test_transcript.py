@@ -52,6 +52,14 @@ def test_a_report_is_moved_onto_the_agents_clock(tmp_path):
     assert transcript.progress.active_at - transcript.progress.saved_at == pytest.approx(30)
 
 
+def test_the_keepers_testimony_outlives_the_agent(tmp_path):
+    testimony = b'{"evidence": {"catches_notice": true}, "cut_short": true}'
+    Transcript(tmp_path).feed(b"2026-01-01T00:00:00.000000000Z \x1emuster-report " + testimony + b"\n")
+    transcript = Transcript(tmp_path)
+    assert transcript.testimony.cut_short and transcript.testimony.evidence.catches_notice
+    assert transcript.progress is None
+
+
 @pytest.mark.parametrize("report", [b"{", b"[]", b'{"rank": "../x"}', b'{"active_at": 1e999}'])
 def test_the_kubelets_complaints_and_forged_reports_are_dropped(tmp_path, report):
     transcript = Transcript(tmp_path)

@@ -129,3 +129,35 @@ def test_a_job_with_checkpoints_keeps_its_working_folder_and_leaves_only_what_it
     job = check_working_folders(cluster, tmp_path)
     work = cluster.output_folder(job).with_name("work")
     assert sorted(path.name for path in work.iterdir()) == ["edited", "setups"]
+
+
+def test_a_save_may_outlast_the_grace_and_a_pod_that_does_not_save_gets_no_more(cluster):
+    script = """
+import os, sys, time, muster_runtime
+def save(folder):
+    print("saving")
+    while not os.path.exists(os.environ["MUSTER_OUTPUT_DIR"] + "/go"):
+        time.sleep(0.1)
+handler = muster_runtime.WorkerPreemptionHandler(save=save, restore=id, checkpoint_every="never")
+handler.run(time.sleep, 0)
+while True:
+    handler.run(time.sleep, float(sys.argv[1]))
+"""
+    role = {"mounts": PYTHON_MOUNTS}
+    saver, stuck = (
+        cluster.run(["python", "-c", script, step], role=role, checkpoints=True, termination={"grace": grace})
+        for step, grace in (("0.05", 10), ("600", 11))
+    )
+    for job in (saver, stuck):
+        wait_until(lambda: any(each["step"] for each in cluster.client.attempts(job)), "a step")  # noqa: B023
+    cluster.client.suspend(saver)
+    cluster.await_log(saver, "saving")
+    cluster.client.suspend(stuck)
+    cluster.await_state(stuck, "suspended")
+    assert cluster.client.preemptions(job=stuck)[0]["killed"]
+
+    (cluster.output_folder(saver) / "go").touch()
+    cluster.await_state(saver, "suspended")
+    (preemption,) = cluster.client.preemptions(job=saver)
+    assert (preemption["killed"], preemption["lost_steps"]) == (False, 0)
+    wait_until(lambda: not cluster.pods(saver), "its pod to go")

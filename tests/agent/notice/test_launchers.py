@@ -185,6 +185,12 @@ def test_a_later_step_that_exits_0_on_its_notice_was_cut_short(start):
     assert replica.exit.code == 0
 
 
+PIXI = """
+workspace = { channels = [], platforms = ["linux-64", "linux-aarch64"] }
+tasks = { fit = "python main.py; echo the rest ran" }
+"""
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("trainer", ["attached.py", "own.py"])
 @pytest.mark.parametrize(
@@ -193,6 +199,7 @@ def test_a_later_step_that_exits_0_on_its_notice_was_cut_short(start):
         'conda run -p "$(conda info --base)" python $TRAINER',
         'conda run --no-capture-output -p "$(conda info --base)" python $TRAINER',
         'micromamba run -p "$PWD/env" python $TRAINER',
+        "pixi run fit",
         "uv run --offline --no-project python $TRAINER",
         'uv run --offline --no-project sh -c "python $TRAINER; echo the rest ran"',
     ],
@@ -202,7 +209,7 @@ def test_environment_managers(start, command, trainer):
     # `conda run` may hold the output back until the end.
     unmuffled = f"import runpy, sys\nsys.stdout = open('out.log', 'w', 1)\nrunpy.run_path({trainer!r})"
     script = f"mkdir -p env/conda-meta; {command}; echo the rest ran"
-    replica = start(script, {"main.py": "print('begun')\n" + unmuffled}, TRAINER="main.py")
+    replica = start(script, {"main.py": "print('begun')\n" + unmuffled, "pixi.toml": PIXI}, TRAINER="main.py")
     output = replica.work / "out.log"
     wait_until(lambda: output.exists() and "ready" in output.read_text(), "the trainer")
     assert stopped(replica, trainers=0) == []

@@ -184,7 +184,7 @@ hold() {
   outputs=
   case $kind in
     wrapper | ranks) ;;
-    shell | tasks) kill -s STOP "$1" ;;
+    shell | tasks | task_shell) kill -s STOP "$1" ;;
     *) if may_serve "$1"; then outputs=/proc/$2/fd/1; else kill -s STOP "$1"; fi ;;
   esac
   [ -p "$outputs" ] || outputs=/dev/null
@@ -216,6 +216,7 @@ ending_signal() {
   case $kind/$signal in
     shell/INT | shell/QUIT) handles "$1" || signal=TERM ;;
     shell/* | other/* | helper/*) ;;
+    task_shell/*) echo KILL && return ;;
     *) signal=TERM ;;
   esac
   ! has "$ignored" "$signal" || signal=TERM

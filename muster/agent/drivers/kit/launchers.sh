@@ -35,7 +35,8 @@ read_process() {
   while case $words in -*"$newline"*) true ;; *) false ;; esac do words=${words#*"$newline"}; done
   program=${words%%"$newline"*} && program=${program##*/}
   case ${program%%"("*} in
-    make | gmake | just | pixi) kind=tasks ;;
+    make | gmake | just) kind=tasks ;;
+    pixi) kind=task_shell ;;
     conda | mamba | micromamba | uv | uvx | poetry | pdm | pipenv | hatch | timeout | time) kind=wrapper ;;
     torchrun | torch.distributed.run | torch.distributed.launch | fabric | accelerate) kind=ranks ;;
     accelerate-launch | accelerate.commands.launch | deepspeed | deepspeed.launcher.launch) kind=ranks ;;

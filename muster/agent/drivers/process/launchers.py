@@ -18,6 +18,7 @@ from muster.agent.drivers.process import tree
 class Kind(Enum):
     SHELL = auto()
     TASK_RUNNER = auto()  # like a shell, it runs one command after another
+    TASK_SHELL = auto()  # the same, but it only passes signals on, and no signal ends it
     WRAPPER = auto()  # it runs one command, and ends with it
     RANK_LAUNCHER = auto()  # it kills its ranks soon after a signal, or after the first has exited
     FILTER = auto()  # in `train | tee log`, signalling tee would break the trainer's pipe
@@ -27,7 +28,8 @@ class Kind(Enum):
 
 _SHELLS = frozenset({"sh", "ash", "bash", "busybox", "dash", "ksh", "zsh"})
 _PROGRAMS = {
-    Kind.TASK_RUNNER: "make gmake just pixi",
+    Kind.TASK_RUNNER: "make gmake just",
+    Kind.TASK_SHELL: "pixi",
     Kind.WRAPPER: "conda mamba micromamba uv uvx poetry pdm pipenv hatch timeout time",
     Kind.RANK_LAUNCHER: "torchrun torch.distributed.run torch.distributed.launch fabric accelerate "
     "accelerate-launch accelerate.commands.launch deepspeed deepspeed.launcher.launch",

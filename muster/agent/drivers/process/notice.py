@@ -106,7 +106,7 @@ class _Launcher:
         self._outputs: list[int] = []
         if member.kind in (Kind.WRAPPER, Kind.RANK_LAUNCHER):
             return
-        if member.kind in (Kind.SHELL, Kind.TASK_RUNNER) or not _may_serve(member.process):
+        if member.kind in (Kind.SHELL, Kind.TASK_RUNNER, Kind.TASK_SHELL) or not _may_serve(member.process):
             tree.send([member.process], signal.SIGSTOP)
         else:
             # One that copies its child's output goes on only when that ends, so it is kept from ending.
@@ -143,6 +143,8 @@ def phases(reports: Path) -> dict[int, str]:
 
 def _ending_signal(member: Member, number: signal.Signals) -> signal.Signals:
     """bash outlives SIGINT and SIGQUIT, and make outlives SIGUSR1."""
+    if member.kind is Kind.TASK_SHELL:
+        return signal.SIGKILL
     if member.kind is Kind.SHELL:
         outlives = number in (signal.SIGINT, signal.SIGQUIT) and not member.handles(number)
     else:

@@ -266,7 +266,8 @@ class Supervisor:
     def _give_notice(self, stop: Stop) -> Ending:
         grace, noticed_at = Grace(time.monotonic()), time.time()
         notice = Notice(self._child.pid, signal.Signals[stop.signal], self._folder.reports)
-        while not notice.is_over:
+        # A process looks dead while its last threads are still ending.
+        while not notice.is_over or self._is_running():
             if (left := grace.left(self._stop_order() or stop, is_saving=notice.is_saving)) <= 0:
                 break
             self._wait(min(left, NOTICE_SECONDS))
