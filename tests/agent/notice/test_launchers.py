@@ -1,5 +1,7 @@
 """The notice reaches a trainer behind whatever launched it, and what would have come next does not run."""
 
+import re
+
 import pytest
 
 from jobs.frameworks.base import shell_command
@@ -50,7 +52,7 @@ def stopped(replica, trainers=1):
     replica.stop()
     exit = replica.await_exit()
     assert exit.cut_short and not exit.killed
-    return [line for line in replica.log.splitlines() if line in ("saved", "tidied", "the rest ran")]
+    return re.findall(r"saved(?! at)|tidied(?!')|(?<!echo )the rest ran", replica.log)
 
 
 @pytest.mark.parametrize("trainer", ["attached.py", "own.py"])
@@ -186,8 +188,11 @@ def test_a_later_step_that_exits_0_on_its_notice_was_cut_short(start):
 
 
 PIXI = """
-workspace = { channels = [], platforms = ["linux-64", "linux-aarch64"] }
-tasks = { fit = "python main.py; echo the rest ran" }
+[workspace]
+channels = []
+platforms = ["linux-64", "linux-aarch64"]
+[tasks]
+fit = "python main.py; echo the rest ran"
 """
 
 

@@ -13,11 +13,11 @@ noticed=$reports/.noticed
 
 run() {
   ulimit -S -c 0 # or a dump would leave a core as large as the model
-  exec 2>&1
+  exec 2>/dev/null # this shell's word for the signal that ended the command is no part of the log
   trap : TERM # the kubelet's; the command has had its notice by then
   [ -z "${MUSTER_RELAY-}" ] || relay_for_ever &
-  # Not in the background, where it would ignore SIGINT. The shell's words for a signal are no part of the log.
-  { (exec 2>&1 /bin/sh "$0" become "$@"); } 2>/dev/null
+  # Not in the background, where it would ignore SIGINT.
+  /bin/sh "$0" become "$@"
   code=$?
   while [ -e "$noticed" ] && [ ! -e "$noticed/over" ]; do nap; done
   [ ! -e "$noticed/launcher" ] || [ ! -s "$reports/.asked" ] || read -r code <"$reports/.asked"
@@ -29,6 +29,7 @@ run() {
 }
 
 become() {
+  exec 2>&1
   echo $$ >"$reports/.pid"
   eval "${MUSTER_PRELUDE-}"
   unset MUSTER_PRELUDE MUSTER_EPILOGUE MUSTER_RELAY
@@ -253,7 +254,8 @@ case $action in
     shift
     if [ "$action" = notice ]; then top=$(command_pid); else top=1; fi
     mkdir "$noticed" 2>/dev/null || exit 0
-    give_notice "$@" </dev/null >/dev/null 2>&1 &
+    exec </dev/null >/dev/null 2>&1 # whoever ran this waits until these are closed
+    give_notice "$@" &
     [ "$action" = notice ] || wait
     ;;
 esac
