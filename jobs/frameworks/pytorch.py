@@ -53,6 +53,7 @@ def _shape(spec: JobSpec, name: str) -> Shape:
         most=sum(size.max for size in sizes),
         gpus=math.ceil((role.resources.gpu or 0) / 1000),
         alone_in_role=role.replicas.max == 1,
+        in_container=spec.in_container(name),
         has_rendezvous=_options(spec).rendezvous is not None,
     )
 

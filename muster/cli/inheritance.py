@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from muster.cli.output import note
 from muster.commands.shell import Call, name_of
 from muster.errors import RefusedError
+from muster.units import listed
 from muster.workdir import Selection
 
 # What makes `python` on another node mean the caller's Python.
@@ -58,16 +60,18 @@ def activation() -> dict[str, str]:
     return {name: os.environ[name] for name in ACTIVATION if name in os.environ}
 
 
-def locations(selection: Selection | None) -> dict[str, str]:
+def locations(selection: Selection | None, but_for: Collection[str]) -> dict[str, str]:
     """Chosen by name, so that no secret is among them."""
     found = {}
     for name, value in sorted(os.environ.items()):
-        if not value or not value.isprintable() or _SECRET_IN_URL.search(value):
+        if name in but_for or not value or not value.isprintable() or _SECRET_IN_URL.search(value):
             continue
         if name in SWITCHES or (name in LOCATIONS and "://" in value):
             found[name] = value
         elif name in LOCATIONS or _is_likely_location(name, value):
             found[name] = os.pathsep.join(_for_nodes(path, selection) for path in value.split(os.pathsep))
+    if found:
+        note(f"Passing {listed(list(found))} from your shell.")
     return found
 
 
@@ -81,8 +85,11 @@ def given_variables(items: Iterable[str]) -> dict[str, str]:
     return variables
 
 
-def active_environment() -> dict[str, str]:
+def active_environment(selection: Selection | None, calls: Iterable[Call]) -> dict[str, str]:
     """Named in the spec, so that a node that lacks it says so, and does not run some other Python."""
+    uses_uv = any(name_of(call[0]) == "uv" for call in calls)
+    if selection and uses_uv and (above := _environment_above(selection.root)):
+        return {"venv": str(above)}
     folders = os.environ.get("PATH", "").split(os.pathsep)
     active = {
         field: prefix
@@ -114,11 +121,12 @@ def share_environments(selection: Selection, calls: Iterable[Call]) -> dict[str,
     return {"UV_NO_SYNC": "1"} if is_shared or os.environ.get("UV_PROJECT_ENVIRONMENT") else {}
 
 
-def environment_above(root: Path) -> dict[str, str]:
+def _environment_above(root: Path) -> Path | None:
     """The one that `uv run` finds from a subfolder of its project."""
-    project = next((folder for folder in (root, *root.parents) if (folder / ".venv").is_dir()), root)
-    is_above = project != root and (project / "pyproject.toml").exists()
-    return {"venv": str(project / ".venv")} if is_above and not (root / "pyproject.toml").exists() else {}
+    for folder in (root, *root.parents):
+        if (folder / "pyproject.toml").exists():
+            return folder / ".venv" if folder != root and (folder / ".venv").is_dir() else None
+    return None
 
 
 def _is_likely_location(name: str, value: str) -> bool:

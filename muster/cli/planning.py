@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ from muster.errors import RefusedError
 from muster.units import counted
 from muster.workdir import Selection, is_environment
 
+# An assignment that drops Muster's hooks, which are the first entry of the job's PYTHONPATH.
+_REPLACES_PYTHONPATH = re.compile(
+    r"(?m)((?:^|[;&|])[ \t]*(?:export |env )?(?:\w+=\S* )*PYTHONPATH=)(?![^\n;&|]*PYTHONPATH)"
+)
+
 
 def as_typed(words: list[str]) -> str | list[str]:
     """One word with spaces is a shell script."""
@@ -21,8 +27,16 @@ def as_typed(words: list[str]) -> str | list[str]:
     return words[0] if is_script else words
 
 
+def lift_python_path(words: list[str]) -> tuple[list[str], list[str]]:
+    """Turns `env PYTHONPATH=src …` into `-e PYTHONPATH=src`, to which the node can add Muster's hooks."""
+    assignments = takewhile(lambda word: "=" in word, words[1:]) if words[0] == "env" else ()
+    lifted = [word for word in assignments if word.startswith("PYTHONPATH=")]
+    return [word for word in words if word not in lifted], lifted
+
+
 def for_spec(command: str | list[str], selection: Selection | None, *, in_image: bool) -> str | list[str]:
     if isinstance(command, str):
+        command = _REPLACES_PYTHONPATH.sub(r'\1"${PYTHONPATH%%:*}":', command)
         # The nodes' sh may be dash, which has no `source`.
         if not in_image and any(call[0] == "source" for call in calls_in(command, depth=0)):
             return ["bash", "-c", command.replace("$", "$$")]
@@ -59,9 +73,8 @@ def choose_framework(given: str | None, reading: Reading, shape: Shape) -> str |
 
 def framework_variables(framework: str | None, reading: Reading, shape: Shape) -> dict[str, str]:
     if framework is None and shape.most > 1 and not divides_its_own_work(reading):
-        return {
-            "MUSTER_ONE_WORLD": "on"
-        }  # a trainer that was not plain from the command must not train apart
+        # A trainer that was not plain from the command must not train apart.
+        return {"MUSTER_ONE_WORLD": "on"}
     is_one_process = framework == "pytorch" and shape.gpus > 1 and not reading.launchers
     uses = reading.uses
     if not is_one_process or "LOCAL_RANK" not in uses.required_variables:
@@ -72,6 +85,14 @@ def framework_variables(framework: str | None, reading: Reading, shape: Shape) -
         f"warning: python starts one process for a replica's {shape.gpus} GPUs; torchrun starts one for each."
     )
     return {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} if shape.fewest == 1 else {}
+
+
+def warn_of_lost_hooks(reading: Reading) -> None:
+    if any(map(_REPLACES_PYTHONPATH.search, reading.shell_scripts)):
+        note(
+            "warning: a script of the job replaces PYTHONPATH, and so loses Muster's hooks, which save "
+            "trainers and point imports at the upload. Add to it instead: PYTHONPATH=$PYTHONPATH:src"
+        )
 
 
 def roles_for(framework: str | None, worker: dict[str, Any]) -> dict[str, dict[str, Any]]:

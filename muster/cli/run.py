@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +19,12 @@ from muster.cli.output import exit_code, note, print_answer, print_json, summary
 from muster.client import Client
 from muster.commands.launchers import Shape
 from muster.commands.reading import Reading
-from muster.commands.shell import name_of
+from muster.commands.shell import calls_in
 from muster.errors import RefusedError
 from muster.jobfile import read_job_file
 from muster.objects import Job
-from muster.units import listed, parse_milli
-from muster.workdir import Selection, select
+from muster.units import parse_milli
+from muster.workdir import select
 
 
 def run(
@@ -98,30 +99,25 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Upload this directory, run a command on the cluster, and stream its logs."""
-    shape = _shape(replicas, gpus)
+    shape = _shape(replicas, gpus, in_container=bool(image))
     client = Client()
     selection = None if workdir else select(Path.cwd())
-    typed = planning.as_typed(command)
-    takes_locations = not (image or no_environment)
-    takes_environment = takes_locations and not (conda or venv)
-
-    given = inheritance.given_variables(env or [])
-    located = inheritance.locations(selection) if takes_locations else {}
-    located = {name: value for name, value in located.items() if name not in (*given, *(secret or ()))}
-    directory = (workdir or Path()).absolute()
-    reading = Reading(typed, directory, (located | given).get("PYTHONPATH", ""))
+    words, lifted = planning.lift_python_path(command)
+    typed = planning.as_typed(words)
+    given = inheritance.given_variables([*(env or []), *lifted])
+    search_path = given.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    reading = Reading(typed, (workdir or Path()).absolute(), search_path)
     framework = planning.choose_framework(framework, reading, shape)
-    variables = planning.framework_variables(framework, reading, shape) | located
-    if takes_environment:
-        variables |= inheritance.activation()
-        environment = inheritance.active_environment()
-    else:
-        environment = inheritance.named_environment(conda=conda, venv=venv)
-    if selection and takes_locations:
-        all_calls = [*reading.calls, *Reading(setup or "", directory).calls]
-        variables |= inheritance.share_environments(selection, all_calls)
-        if takes_environment and any(name_of(call[0]) == "uv" for call in reading.calls):
-            environment = inheritance.environment_above(selection.root) or environment
+
+    variables = planning.framework_variables(framework, reading, shape)
+    environment = inheritance.named_environment(conda=conda, venv=venv)
+    if not (image or no_environment):
+        variables |= inheritance.locations(selection, but_for=[*given, *(secret or ())])
+        if not environment:
+            variables |= inheritance.activation()
+            environment = inheritance.active_environment(selection, reading.calls)
+        if selection:
+            variables |= inheritance.share_environments(selection, [*reading.calls, *calls_in(setup or "")])
     variables |= ({"MUSTER_HOOKS": "off"} if no_hooks else {}) | given
 
     worker = {
@@ -165,11 +161,11 @@ def run(
         "suspend": suspend,
         "roles": planning.roles_for(framework, worker),
     }
-    if located:
-        note(f"Passing {listed(list(located))} from your shell.")
     if selection:
         spec |= uploading.upload(client, selection)
-        uploading.warn_of_missing(reading.paths(), selection)
+        uploading.warn_of_missing(reading, selection)
+        uploading.warn_of_live_code(environment.get("venv") or environment.get("conda"), selection)
+    planning.warn_of_lost_hooks(reading)
     job = client.submit(spec)
     if detach:
         print_json(job if as_json else job["id"])
@@ -204,7 +200,7 @@ def submit(
     overrides = uploading.upload(client, selection) if selection else {}
     jobs = client.submit_all(source, **overrides | {"queue": queue, "on_host": on_host or None})
     if selection:
-        uploading.warn_of_missing(_paths_in(jobs, selection), selection)
+        uploading.warn_of_missing(Reading("\n".join(_commands_of(jobs)), selection.root), selection)
     for warning in dict.fromkeys(warning for job in jobs for warning in job["warnings"]):
         note(f"warning: {warning}")
     if script := next(filter(None, map(_left_behind, jobs)), None):
@@ -215,11 +211,10 @@ def submit(
         print(*(job["id"] for job in jobs), sep="\n")
 
 
-def _paths_in(jobs: list[Job], selection: Selection) -> Iterator[str]:
+def _commands_of(jobs: list[Job]) -> Iterator[str]:
     for role in (role for job in jobs for role in job["spec"]["roles"].values()):
         command = role.get("command", [])
-        words = command if isinstance(command, str) else [*command, *role.get("args", [])]
-        yield from Reading(words, selection.root).paths()
+        yield command if isinstance(command, str) else shlex.join([*command, *role.get("args", [])])
 
 
 def _left_behind(job: Job) -> str | None:
@@ -249,7 +244,7 @@ def _attend(client: Client, job_id: int, *, logs_to_stderr: bool) -> Job:
     return job
 
 
-def _shape(replicas: str, gpus: str | None) -> Shape:
+def _shape(replicas: str, gpus: str | None, *, in_container: bool) -> Shape:
     match = re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", replicas)
     if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
         raise RefusedError(f"-n takes a number from 1 up, or a range such as 2:8; not {replicas!r}.")
@@ -258,7 +253,7 @@ def _shape(replicas: str, gpus: str | None) -> Shape:
     except ValueError as error:
         raise RefusedError(f"--gpus: {error}") from None
     most = int(match[2] or match[1])
-    return Shape(fewest=int(match[1]), most=most, gpus=whole_gpus, alone_in_role=most == 1)
+    return Shape(int(match[1]), most, whole_gpus, alone_in_role=most == 1, in_container=in_container)
 
 
 def _array(text: str) -> dict[str, str | None]:

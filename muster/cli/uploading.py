@@ -1,15 +1,19 @@
 """Uploading a directory for a job, and saying what the job will not find in it."""
 
 import glob
+import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from muster.cli.output import note
 from muster.client import Client, Overrides
+from muster.commands.reading import Reading
 from muster.units import about_memory, counted
-from muster.workdir import ENVIRONMENT, Selection
+from muster.workdir import Selection
 
 MAX_WARNINGS = 10
 
@@ -39,11 +43,30 @@ def upload(client: Client, selection: Selection) -> Overrides:
     }
 
 
-def warn_of_missing(words: Iterable[str], selection: Selection) -> None:
-    """Names each of these paths that exists here and will not exist for the job."""
+def warn_of_missing(reading: Reading, selection: Selection) -> None:
+    """Names each path of the command that exists here, and will not exist for the job."""
+    # A script's strings name old outputs too. An ignored link is surely meant to be followed.
+    root = selection.root
+    links = [path.name for path in selection.left_out if path.parent == root and path.is_symlink()]
+    words = [*reading.paths(), *(link for link in links if link in reading.uses.path_starts)]
     warnings = dict.fromkeys(warning for word in words for warning in islice(_missing(word, selection), 1))
     for warning in islice(warnings, MAX_WARNINGS):
         note(f"warning: {warning}")
+
+
+def warn_of_live_code(environment: str | None, selection: Selection) -> None:
+    """From a subfolder of a project that is installed in place, the upload lacks the project's package."""
+    if not environment or not environment.startswith("/"):
+        return
+    for record in Path(environment).glob("lib/python*/site-packages/*.dist-info/direct_url.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            source = json.loads(record.read_bytes())
+            project = Path(unquote(urlsplit(source["url"]).path)).resolve()
+            if source["dir_info"]["editable"] and project in selection.root.parents:
+                note(
+                    f"warning: the job imports {project} as it is when the job starts, since only a part "
+                    "of it is uploaded; run from that folder to upload it all."
+                )
 
 
 def _missing(word: str, selection: Selection) -> Iterator[str]:
@@ -64,5 +87,5 @@ def _missing(word: str, selection: Selection) -> Iterator[str]:
             subject = f"what {relative} holds" if selection.holds(path) else relative
             pattern = f"!/{relative}/**" if selection.holds(path) else f"!/{relative}"
             remedy = f" Add `{pattern}` to .musterignore, or write {path}." if "matches" in why else ""
-            if why != ENVIRONMENT or path not in selection.environments:
+            if path not in selection.environments:  # then the job means to make its own
                 yield f"{subject} is not uploaded: {why.replace(f'({root}/', '(')}.{remedy}"

@@ -35,6 +35,7 @@ class Shape:
     most: int
     gpus: int  # for each replica; a fraction counts as one
     alone_in_role: bool  # no other replica runs this command
+    in_container: bool = False  # where no other job's GPUs can be seen
     has_rendezvous: bool = False
 
     @property
@@ -123,11 +124,11 @@ def _torchrun(launcher: Launcher, shape: Shape) -> Iterator[str]:
     if "standalone" in launcher.flags and shape.most > 1:
         yield f"with torchrun's --standalone, each of the job's {shape.replicas} would train alone; drop it"
     if nodes := re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", launcher.literal("nnodes") or ""):
-        most = int(nodes[2] or nodes[1])
-        # The static backend waits for the largest number.
-        fewest = most if backend == "static" and "standalone" not in launcher.flags else int(nodes[1])
+        fewest, most = int(nodes[1]), int(nodes[2] or nodes[1])
         if not fewest <= shape.fewest <= shape.most <= most:
             yield f"torchrun has --nnodes {nodes[0]}, but the job has {shape.replicas}; {drop}"
+        if shape.fewest < most and backend == "static" and "standalone" not in launcher.flags:
+            yield f"with --nnodes {nodes[0]}, torchrun would always wait for {most} replicas; {drop}"
     if shape.gpus and (launcher.processes or 0) > shape.gpus:
         have = counted(shape.gpus, "GPU")
         yield f"torchrun has --nproc-per-node {launcher.processes}, but a replica has {have}; {drop}"
@@ -164,10 +165,15 @@ def _accelerate(launcher: Launcher, shape: Shape) -> Iterator[str]:
 
 
 def _deepspeed(launcher: Launcher, shape: Shape) -> Iterator[str]:
-    for flag in ("num-gpus", "num-accelerators", "num-nodes", "include", "exclude"):
-        if flag in launcher.flags and "no-ssh" not in launcher.flags:
-            spelled = flag.replace("-", "_")
-            yield f"with --{spelled}, deepspeed may take GPUs that are not the job's; {_USE_TORCHRUN}"
+    if (nodes := launcher.number("num-nodes")) is not None and not nodes == shape.fewest == shape.most:
+        yield f"deepspeed has --num_nodes {nodes}, but the job has {shape.replicas}; {_USE_TORCHRUN}"
+    if shape.gpus and (gpus := launcher.number("num-gpus") or 0) > shape.gpus:
+        have = counted(shape.gpus, "GPU")
+        yield f"deepspeed has --num_gpus {gpus}, but a replica has {have}; {_USE_TORCHRUN}"
+    # Each of these has it drop CUDA_VISIBLE_DEVICES, and count the host's GPUs from 0.
+    for flag in ("num_gpus", "num_accelerators", "num_nodes", "include", "exclude"):
+        if flag.replace("_", "-") in launcher.flags and not shape.in_container:
+            yield f"with --{flag}, deepspeed may take GPUs that are not the job's; {_USE_TORCHRUN}"
     if shape.most > 1 and "no-ssh" not in launcher.flags and not launcher.hides_flags:
         yield f"under deepspeed, each of the job's {shape.replicas} would train alone; {_USE_TORCHRUN}"
     yield from _placement(launcher, shape, rank="node-rank", address="master-addr", remedy=_USE_TORCHRUN)

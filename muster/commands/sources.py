@@ -19,6 +19,8 @@ class Uses:
     # The variables that it reads as `os.environ[NAME]`, and the names that it mentions in any other way.
     required_variables: set[str] = field(default_factory=set)
     optional_variables: set[str] = field(default_factory=set)
+    # The first part of each string, in case it is a relative path.
+    path_starts: set[str] = field(default_factory=set)
 
     @property
     def variables(self) -> set[str]:
@@ -114,8 +116,10 @@ def _note(nodes: Sequence[ast.AST], uses: Uses) -> None:
     for node in nodes:
         if isinstance(node, ast.Attribute) and (name := _full_name(node, aliases)):
             uses.names.add(name)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isupper():
-            (uses.required_variables if node in required else uses.optional_variables).add(node.value)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            uses.path_starts.add(node.value.removeprefix("./").partition("/")[0])
+            if node.value.isupper():
+                (uses.required_variables if node in required else uses.optional_variables).add(node.value)
 
 
 def _full_name(node: ast.expr, aliases: dict[str, str]) -> str | None:

@@ -45,12 +45,17 @@ class _Redirection:
 
     def __init__(self, original: str, copy: str) -> None:
         self._original, self._copy = os.path.realpath(original), copy
+        # The job may have made another environment under the same name.
+        prefixes = (sys.prefix, sys.base_prefix)
+        self._environments = [each for each in prefixes if _within(os.path.realpath(each), self._original)]
         self.moved: dict[str, str] = {}
 
     def move(self, path: str) -> str:
         """The same place in the copy, if it has one."""
         within = _within(os.path.realpath(path), self._original) if os.path.isabs(path) else None
         if within is None or _within(path, self._copy) is not None:
+            return path
+        if any(_within(path, prefix) is not None for prefix in self._environments):
             return path
         moved = os.path.normpath(self._copy + within)
         # setuptools names a module without its suffix. The upload's links lead back to environments.

@@ -1,5 +1,6 @@
 """What `muster run` makes of commands as people type them. The server is a stand-in that checks the spec."""
 
+import json
 import os
 import shlex
 
@@ -106,7 +107,7 @@ def test_the_framework_is_inferred_when_it_is_plain(run, arguments, framework):
         ("-n 2 -- make debug", "--standalone"),
         ("-n 2 -- torchrun --nnodes=1 ddp.py", "--nnodes 1, but the job has 2 replicas"),
         ("-- torchrun --nnodes 2 ddp.py", "--nnodes 2, but the job has 1 replica"),
-        ("-n 2:4 -- torchrun --nnodes 2:4 ddp.py", "--nnodes 2:4"),
+        ("-n 2:4 -- torchrun --nnodes 2:4 ddp.py", "--nnodes 2:4, torchrun would always wait for 4"),
         ("-n 2 -- torchrun --nnodes 2 --node_rank 0 ddp.py", "--node-rank 0"),
         ("-n 2 -- python -m torch.distributed.launch --use_env --master_addr=localhost ddp.py", "localhost"),
         ("-n 2 -- torchrun --rdzv-backend c10d --rdzv-endpoint localhost:0 ddp.py", "--rdzv-endpoint"),
@@ -144,6 +145,12 @@ def test_what_contradicts_the_gang_is_refused(run, arguments, problem):
 )
 def test_flags_that_fit_the_gang_are_accepted(run, arguments):
     assert run(arguments)[0].framework == "pytorch"
+
+
+def test_in_a_container_deepspeed_may_count_its_gpus(run):
+    assert run("--image lab --gpus 2 -- deepspeed --num_gpus 2 sft.py")[0].framework == "generic"
+    with pytest.raises(RefusedError, match="--num_gpus 4, but a replica has 2 GPUs"):
+        run("--image lab --gpus 2 -- deepspeed --num_gpus 4 sft.py")
 
 
 def test_generic_may_be_asked_for(run):
@@ -278,3 +285,32 @@ def test_the_script_is_the_uploaded_one_and_the_environment_the_projects(run, tm
     monkeypatch.chdir("src")
     assert run("-- ../.venv/bin/python")[0].roles["worker"].command == [f"{tmp_path}/.venv/bin/python"]
     assert run("-- uv run python")[0].venv == f"{tmp_path}/.venv"
+
+
+def test_an_ignored_link_that_the_script_follows_is_named(run, tmp_path):
+    repository(tmp_path, {".gitignore": "data\nresult\n", "reads.py": "open(f'./data/{name}')"})
+    for name in ("data", "result"):
+        (tmp_path / name).symlink_to("/usr")
+    said = run("-- python reads.py")[1]
+    assert ("data is not uploaded: it matches `data`" in said, said.count("warning")) == (True, 1)
+
+
+def test_an_editable_project_above_the_upload_is_named(run, tmp_path, monkeypatch):
+    record = json.dumps({"url": tmp_path.as_uri(), "dir_info": {"editable": True}})
+    make(tmp_path, {"env/lib/python3.12/site-packages/lab-1.dist-info/direct_url.json": record})
+    assert "warning" not in run("--venv env -- true")[1]
+    monkeypatch.chdir("src")
+    assert f"imports {tmp_path} as it is when the job starts" in run("--venv ../env -- true")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_lost"),
+    [
+        ("PYTHONPATH=. python a.py", True),
+        ("export PYTHONPATH=$PWD", True),
+        ('export PYTHONPATH="a:$PYTHONPATH"', False),
+    ],
+)
+def test_a_script_that_replaces_pythonpath_is_named(run, tmp_path, line, is_lost):
+    make(tmp_path, {"start.sh": f"set -e\n{line}\n"})
+    assert ("replaces PYTHONPATH" in run("-- bash start.sh")[1]) == is_lost

@@ -57,8 +57,10 @@ def output_after_an_edit(cluster, project, *command, **variables):
         ["--checkpoints", "--", "bash", "train.sh"],
         ["source .venv/bin/activate && python show.py"],
         ["--venv", ".venv", "--", "python", "show.py"],
+        ["cd . && A=1 PYTHONPATH=. .venv/bin/python show.py"],
+        ["--", "env", "PYTHONPATH=my lib", ".venv/bin/python", "show.py"],
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_the_projects_venv_works_and_imports_the_uploaded_copy(cluster, project, command):
     install(project, {"__editable__.lab-1.pth": f"{project}/src\n"})
@@ -111,11 +113,24 @@ def test_a_job_that_makes_its_own_venv_leaves_the_projects_alone(cluster, projec
     assert (result.stdout, (project / ".venv/mark").exists()) == ("1\n", True)
 
 
+def test_a_venv_that_the_job_makes_does_not_shadow_the_one_that_it_names(cluster, project):
+    command = "python -m venv --without-pip .venv; python -c 'import sys; print(*sys.path)'"
+    result = cluster.cli("run", "--venv", ".venv", command, cwd=project)
+    assert (result.stdout.count("/.venv/"), f"{project}/.venv/" in result.stdout) == (1, True)
+
+
 def test_a_node_that_lacks_the_projects_venv_says_where_it_should_be(cluster, project):
     sent = cluster.cli("run", "-d", "--suspend", "--", ".venv/bin/python", cwd=project)
     (project / ".venv").rename(project / "elsewhere")
     cluster.client.resume(job := int(sent.stdout))
     assert f"leads to {project}/.venv/bin/python" in cluster.await_state(job, "failed")["reason"]
+
+
+def test_uv_is_told_to_use_the_projects_venv_as_it_is_or_else_its_own(cluster, project):
+    show = "echo ${UV_NO_SYNC:-syncs} ${UV_PROJECT_ENVIRONMENT##*/}"
+    assert cluster.cli("run", show, cwd=project).stdout == "1\n"
+    (project / ".venv/bin/python").unlink()
+    assert cluster.cli("run", show, cwd=project).stdout == "syncs .venv-of-job\n"
 
 
 @pytest.mark.thorough

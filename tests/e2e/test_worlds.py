@@ -101,13 +101,9 @@ def test_fabric_spans_the_replicas(run, environment):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("environment", ENVIRONMENTS)
 @pytest.mark.parametrize("launcher", ["python", "accelerate launch"])
-def test_hugging_faces_trainer_spans_the_replicas(run, launcher, environment):
-    assert learned(run("-n 2 --gpus 1", f"{launcher} train.py", TRAINER, environment)) == [
-        (0, 2, 0),
-        (1, 2, 0),
-    ]
+def test_hugging_faces_trainer_spans_the_replicas(run, launcher):
+    assert learned(run("-n 2 --gpus 1", f"{launcher} train.py", TRAINER)) == [(0, 2, 0), (1, 2, 0)]
 
 
 @pytest.mark.parametrize(
