@@ -11,6 +11,7 @@ def carry_over(apps, schema_editor):
         step=models.Subquery(last_step), shown_saving=models.F("checkpoints")
     )
     jobs.filter(missed_save=True, checkpoints=True).update(lost_work="It was killed before it could save.")
+    schema_editor.connection.check_constraints()  # PostgreSQL alters no table that has checks pending
 
 
 class Migration(migrations.Migration):
