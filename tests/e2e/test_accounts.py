@@ -181,3 +181,15 @@ def test_a_hung_store_sets_its_node_aside_while_its_agent_goes_on(own_cluster):
     with marker.open("w"):
         kept.replace(marker)
     cluster.await_state(waiting, "succeeded")
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_code_that_passes_between_members_stays_its_owners(lab, checkpoints, tmp_path):
+    (tmp_path / "code.txt").write_text("code")
+    fields = {"code": lab.client.upload(tmp_path), "checkpoints": checkpoints}
+    command = "echo x > saved; stat -c %u . * | uniq"
+    array, _ = run(lab, "ann", command, array={"count": 3, "max_running": 1}, **fields)
+    members = [job["id"] for job in lab.client.jobs(array=array["id"])]
+    assert [lab.logs(job) for job in members] == [f"{ANN}\n"] * 3
+    if checkpoints:
+        assert run(lab, "ann", "stat -c %u saved", resume_from=members[0])[1] == f"{ANN}\n"
