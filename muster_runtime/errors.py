@@ -2,6 +2,19 @@
 
 from __future__ import annotations
 
+import errno
+
+# What a store that is full, read-only or away answers. Such faults pass.
+STORE_FAULTS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EROFS,
+    errno.EIO,
+    errno.ESTALE,
+    errno.ENOTCONN,
+    errno.ETIMEDOUT,
+)
+
 
 class MusterError(RuntimeError):
     pass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
@@ -184,7 +185,8 @@ class Gang:
 
     def _meet_at_start(self, where: Message, **details: object) -> Message | None:
         assert self._member
-        release = self._member.meet(where, **details)
+        while (release := self._member.meet(where, **details)) and "retry_in" in release:
+            time.sleep(release["retry_in"])
         if release is None and self._progress.notice is None and self._progress.restart_reason is None:
             raise AgreementError(f"training cannot start: {self._member.ended_because}")
         return release

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 import os
 import tempfile
@@ -18,22 +17,13 @@ from muster_runtime.agreement.messages import Message
 from muster_runtime.checkpoints.checksums import checksum
 from muster_runtime.checkpoints.files import contents, sync_tree
 from muster_runtime.environment import first_in_replica
-from muster_runtime.errors import MusterError, PeerError, causes, describe
+from muster_runtime.errors import STORE_FAULTS, MusterError, PeerError, causes, describe
 from muster_runtime.progress import Progress, Snapshot
 
 logger = logging.getLogger(__name__)
 
 # How long a thread that `save` started may write nothing, before it is taken to have other work.
 IDLE_THREAD_SECONDS = 5.0
-_STORE_FAULTS = (
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EROFS,
-    errno.EIO,
-    errno.ESTALE,
-    errno.ENOTCONN,
-    errno.ETIMEDOUT,
-)
 
 
 class Saver:
@@ -176,9 +166,9 @@ def _written(directory: Path) -> object:
 
 def _is_store_fault(error: BaseException, directory: Path) -> bool:
     """Libraries wrap a full disk in errors of their own, so the store is also tried directly."""
-    if any(isinstance(cause, OSError) and cause.errno in _STORE_FAULTS for cause in causes(error)):
+    if any(isinstance(cause, OSError) and cause.errno in STORE_FAULTS for cause in causes(error)):
         return True
-    if any(os.strerror(number) in str(error) for number in _STORE_FAULTS):
+    if any(os.strerror(number) in str(error) for number in STORE_FAULTS):
         return True
     try:
         with tempfile.TemporaryFile(dir=directory) as probe:
@@ -186,5 +176,5 @@ def _is_store_fault(error: BaseException, directory: Path) -> bool:
             probe.flush()
             os.fsync(probe.fileno())
     except OSError as fault:
-        return fault.errno in _STORE_FAULTS
+        return fault.errno in STORE_FAULTS
     return False

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import hmac
+import logging
 import time
 from contextlib import contextmanager, suppress
 from typing import Callable, Iterator
@@ -15,20 +15,28 @@ from muster_runtime.agreement.messages import (
     Message,
     decode,
     encode,
+    share_of,
 )
 from muster_runtime.agreement.opening import Claim, Opening, Restart
-from muster_runtime.agreement.saves import Saves
-from muster_runtime.agreement.timing import NEVER, Countdown, Every, retry_interval, routine_interval
-from muster_runtime.errors import AgreementError, CheckpointError, MusterError, PeerError, describe
+from muster_runtime.agreement.saves import Saves, first_fault
+from muster_runtime.agreement.timing import NEVER, STORE_PATIENCE_SECONDS, Countdown, Every
+from muster_runtime.errors import (
+    STORE_FAULTS,
+    AgreementError,
+    CheckpointError,
+    MusterError,
+    PeerError,
+    describe,
+)
 from muster_runtime.hub import Peer
 
-# How long ranks may stay in a save that has failed on another, before they are taken to be waiting for it.
+logger = logging.getLogger(__name__)
+
+# How long ranks wait for the rest where those may be waiting for them, in a collective of the script's.
 STRAGGLER_SECONDS = 60.0
 
 
 class Coordinator:
-    _saves: Saves
-
     def __init__(
         self,
         claim: Claim,
@@ -41,6 +49,7 @@ class Coordinator:
     ) -> None:
         self._claim = claim
         self._opening: Opening | None = None
+        self._saves: Saves | None = None  # once training has begun
         self._rank = rank
         self._world_size = world_size
         self._token = token
@@ -53,11 +62,12 @@ class Coordinator:
         self._arrivals: dict[int, Message] = {}
         self._notice: str | None = None
         self._countdown = Countdown()
-        self._save_due = NEVER
-        self._straggler_deadline = NEVER
+        self._straggler_deadline = self._store_deadline = NEVER
+        self._skipped_step: int | None = None
         # A round chooses one target. It lasts until its save is over, which makes late answers stale.
         self._round = 0
         self._offers: dict[int, list[int]] | None = None
+        self._target: int | None = None
 
     def received(self, peer: Peer, payload: bytes) -> None:
         message = decode(payload)
@@ -90,13 +100,10 @@ class Coordinator:
                 names = ", ".join(map(str, missing[:50]))
                 self._fail(AgreementError(f"{len(missing)} of {self._world_size} ranks never came: {names}"))
         if now >= self._straggler_deadline:
-            fault = self._first_fault(list(self._arrivals.values()))
-            assert fault
-            why = f"a save failed on rank {fault['rank']} and left others waiting ({fault['message']})"
-            self._conclude(encode("restart", reason=why))
-        if now >= self._save_due:
+            self._stop_waiting()
+        if self._saves and now >= self._saves.due:
             self._freeze()
-        return min(self._save_due, self._straggler_deadline)
+        return min(self._saves.due if self._saves else NEVER, self._straggler_deadline)
 
     def record_finish(self) -> None:
         """The one method for the main thread, which calls it once the ranks have nothing more to save."""
@@ -141,16 +148,18 @@ class Coordinator:
             self._countdown.window_seconds = message["seconds"]
         if self._stage == "joining":
             self._conclude(encode("dismissed"))
-        elif self._stage == "training":
-            self._save_due = min(self._save_due, self._countdown.last_call)
-            if first or now >= self._save_due:
-                self._freeze()
+        elif self._saves:
+            self._saves.due = min(self._saves.due, self._countdown.last_call)
+            if first or now >= self._saves.due:
+                self._freeze(afresh=True)
         # Sent after the freeze, so that the sender stays where it is until it has been frozen.
-        next(peer for peer in self._ranks if self._ranks[peer] == rank).send(encode("heard"))
+        self._peer_of(rank).send(encode("heard"))
 
-    def _freeze(self) -> None:
-        self._save_due = NEVER
-        if self._offers is None:
+    def _freeze(self, *, afresh: bool = False) -> None:
+        """afresh: even if a target has been chosen. That stands, but the ranks may now halt before it."""
+        assert self._saves
+        self._saves.due = NEVER
+        if self._offers is None or (afresh and len(self._offers) == self._world_size):
             self._round += 1
             self._offers = {}
             self._broadcast(encode("freeze", round=self._round))
@@ -160,9 +169,16 @@ class Coordinator:
             self._offers[rank] = message["passed"]
             if len(self._offers) == self._world_size:
                 urgent = not self._countdown.worth_training_on(time.monotonic())
-                self._broadcast(encode("target", passed=max(self._offers.values()), urgent=urgent))
+                step, halts = max(self._offers.values())
+                self._target = self._target or step + 1
+                self._broadcast(
+                    encode("target", step=self._target, halt=(step, halts + 1) if urgent else None)
+                )
 
     def _on_meet(self, rank: int, arrival: Message) -> None:
+        if self._is_routine(arrival) and arrival["where"]["step"] == self._skipped_step:
+            self._peer_of(rank).send(encode("released"))
+            return
         other_rank, other = next(iter(self._arrivals.items()), (rank, arrival))
         if arrival["where"] != other["where"]:
             if arrival.get("last") or other.get("last"):
@@ -172,114 +188,74 @@ class Coordinator:
                 self._fail(AgreementError(f"the ranks are not running the same loop: {places}"))
             return
         self._arrivals[rank] = {**arrival, "rank": rank}
-        if arrival.get("fault") and arrival["where"]["point"] == "returned":
-            patience = max(STRAGGLER_SECONDS, 3 * self._countdown.save_seconds)
+        if self._is_routine(arrival) or (arrival.get("fault") and arrival["where"]["point"] == "returned"):
+            patience = max(
+                STRAGGLER_SECONDS, 3 * self._countdown.save_seconds, 3 * arrival.get("step_seconds", 0)
+            )
             self._straggler_deadline = min(self._straggler_deadline, time.monotonic() + patience)
         if len(self._arrivals) == self._world_size:
             arrivals = [self._arrivals.pop(each) for each in range(self._world_size)]
             self._straggler_deadline = NEVER
+            where = arrival["where"]
             with self._concluding_on_errors():
-                work = self._save if "step" in arrival["where"] else self._start
-                self._release(work(arrival["where"]["point"], arrivals))
+                if self._saves and "step" in where:
+                    self._release(self._saves.all_arrived(where["point"], where["step"], arrivals))
+                else:
+                    self._release(self._start(where["point"], arrivals))
 
-    def _release(self, release: Message) -> None:
-        if "pieces" not in release:
-            self._broadcast(encode("released", **release))
-            return
-        for peer, rank in self._ranks.items():
-            peer.send(
-                encode("released", **{**release, "pieces": release["pieces"][rank :: self._world_size]})
-            )
+    def _is_routine(self, arrival: Message) -> bool:
+        """Whether it begins a save that the script has not asked for."""
+        return self._every is None and arrival["where"]["point"] == "begin" and not arrival["required"]
 
-    def _sums(self, arrivals: list[Message]) -> list[int]:
-        """In the order of the pieces that `_release` dealt out."""
-        count = sum(len(arrival["sums"]) for arrival in arrivals)
-        return [arrivals[at % self._world_size]["sums"][at // self._world_size] for at in range(count)]
+    def _stop_waiting(self) -> None:
+        self._straggler_deadline = NEVER
+        if fault := first_fault(self._arrivals.values()):
+            why = f"a save failed on rank {fault['rank']} and left others waiting ({fault['message']})"
+            self._conclude(encode("restart", reason=why))
+        elif self._saves and not self._notice:
+            # Ranks with uneven data never come to the same step, and must not hang for it.
+            waiting, self._arrivals = self._arrivals, {}
+            self._skipped_step = next(iter(waiting.values()))["where"]["step"]
+            logger.warning("No routine checkpoint at step %d: not every rank came to it", self._skipped_step)
+            self._saves.put_off(STRAGGLER_SECONDS)
+            self._offers = self._target = None
+            for rank in waiting:
+                self._peer_of(rank).send(encode("released"))
 
     def _start(self, point: str, arrivals: list[Message]) -> Message:
         """Does the host's share of the work at a meeting point, and returns what the ranks need next."""
-        if point == "joined":
+        if self._stage == "joining":
             self._stage = "restoring"
-            self._opening = Opening(self._claim, arrivals)
-            self._saves = Saves(self._opening.writer, self._claim.root, self._world_size)
-            return self._opening.propose()
-        assert self._opening
-        if point == "summed":
-            return self._opening.verify(self._sums(arrivals))
-        if point == "restored":
-            self._opening.restored()
-        elif point == "declared":
-            self._opening.repeat_seeds()
-            return _common_declaration(arrivals)
-        elif point == "ready":
-            self._stage, chosen = "training", self._opening.chosen
-            interval = routine_interval(self._every, chosen.save_seconds if chosen else None, first=True)
-            self._save_due = time.monotonic() + interval
-            return {"exit": self._notice is not None}
-        return {}
-
-    def _save(self, point: str, arrivals: list[Message]) -> Message:
-        first, saves = arrivals[0], self._saves
-        if fault := self._first_fault(arrivals):
-            return self._save_failed(fault)
         try:
-            if point == "begin":
-                if not self._notice and all(arrival.get("needless") for arrival in arrivals):
-                    return {}
-                self._countdown.step_seconds = max(arrival["step_seconds"] for arrival in arrivals)
-                required = any(arrival["required"] for arrival in arrivals)
-                return saves.begin(
-                    first["where"]["step"], first["facts"], required=required, again=first["again"]
-                )
-            if point == "returned" and any(arrival["pending"] for arrival in arrivals):
-                if saves.required or self._notice:
-                    return {}
-                saves.released_at, self._save_due = time.monotonic(), NEVER
-                return self._end_round({"background": True})
-            if point == "synced":
-                return saves.survey()
-            if point == "summed":
-                saves.commit(self._sums(arrivals))
-                return self._committed()
+            opening = self._opening = self._opening or Opening(self._claim, arrivals)
+            if point != "ready":
+                return opening.all_arrived(point, arrivals)
         except OSError as error:
-            return self._save_failed({"rank": self._rank, "message": describe(error), "of_store": True})
-        return {}
+            return self._wait_for_store(error)
+        self._stage = "training"
+        self._saves = Saves(opening.writer, self._claim.root, self._countdown, self._every)
+        self._saves.plan_first(opening.chosen.save_seconds if opening.chosen else None)
+        return {"exit": self._notice is not None}
 
-    def _committed(self) -> Message:
-        now, saves = time.monotonic(), self._saves
-        self._countdown.save_seconds = max(self._countdown.save_seconds, now - saves.started_at)
-        self._save_due = min(
-            now + routine_interval(self._every, saves.held_up_seconds), self._countdown.last_call
-        )
-        if saves.released_at:
-            return {}
-        # Any commit serves a notice that came before it, even one that was begun for another reason.
-        return self._end_round({"exit": not self._countdown.worth_training_on(now)})
+    def _wait_for_store(self, error: OSError) -> Message:
+        now = time.monotonic()
+        if error.errno not in STORE_FAULTS or now > self._store_deadline:
+            raise error
+        if self._store_deadline == NEVER:
+            logger.warning("Waiting for the checkpoint directory: %s", error)
+            self._store_deadline = now + STORE_PATIENCE_SECONDS
+        if self._notice:
+            self._conclude(encode("dismissed"))
+        return {"retry_in": 1.0}
 
-    def _save_failed(self, fault: Message) -> Message:
-        now, saves = time.monotonic(), self._saves
-        retry_in = saves.failed(fault)
-        self._save_due = min(
-            now + retry_interval(saves.failures, saves.held_up_seconds), self._countdown.last_call
-        )
-        if saves.released_at:
-            return {"fault": fault}
-        leaving = not self._countdown.worth_training_on(now)
-        if (saves.required or leaving) and retry_in is not None:
-            return {"fault": fault, "retry_in": retry_in}
-        return self._end_round({"fault": fault, "final": saves.required or leaving, "exit": leaving})
-
-    def _end_round(self, release: Message) -> Message:
-        self._offers = None
-        return {**release, "ends_round": True}
-
-    @staticmethod
-    def _first_fault(arrivals: list[Message]) -> Message | None:
-        """A store's fault comes first, since the other ranks' errors may only follow from it."""
-        faults = [
-            {**arrival["fault"], "rank": arrival["rank"]} for arrival in arrivals if arrival.get("fault")
-        ]
-        return max(faults, key=lambda fault: fault["of_store"], default=None)
+    def _release(self, release: Message) -> None:
+        if release.get("ends_round"):
+            self._offers = self._target = None
+        if "pieces" in release:
+            for peer, rank in self._ranks.items():
+                peer.send(encode("released", **share_of(release, rank, self._world_size)))
+        else:
+            self._broadcast(encode("released", **release))
 
     def _on_error(self, rank: int, message: Message) -> None:
         if message["of_checkpoint"] and self._opening:
@@ -313,17 +289,9 @@ class Coordinator:
             self._verdict = verdict
             self._broadcast(verdict)
 
+    def _peer_of(self, rank: int) -> Peer:
+        return next(peer for peer in self._ranks if self._ranks[peer] == rank)
+
     def _broadcast(self, data: bytes) -> None:
         for peer in self._ranks:
             peer.send(data)
-
-
-def _common_declaration(arrivals: list[Message]) -> Message:
-    """Rank 0's settings, and one fingerprint for each dataset even if the ranks hold different ones."""
-    data, apart = dict(arrivals[0]["data"]), []
-    for name in data:
-        each = [arrival["data"].get(name) for arrival in arrivals]
-        if len(set(each)) > 1:
-            data[name] = hashlib.sha256(str(each).encode()).hexdigest()[:16]
-            apart.append(name)
-    return {"settings": arrivals[0]["settings"], "data": data, "apart": apart}

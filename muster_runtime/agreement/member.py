@@ -42,7 +42,7 @@ class Member:
         self._frozen = False
         self._unheard_notices = 0
         self._target: int | None = None
-        self._halt: tuple[int, int] | None = None
+        self._halt: tuple[int, ...] | None = None
         self._release: Message | None = None
         threading.Thread(target=self._listen, name="muster-member", daemon=True).start()
 
@@ -142,9 +142,8 @@ class Member:
             self._frozen = True
             self._send("offer", round=message["round"], passed=self._passed)
         elif kind == "target":
-            step, halts = message["passed"]
-            self._frozen, self._target = False, step + 1
-            self._halt = (step, halts + 1) if message["urgent"] else None
+            self._frozen, self._target = False, message["step"]
+            self._halt = tuple(message["halt"]) if message["halt"] else None
         elif kind == "released":
             self._release = message
             if message.get("ends_round"):

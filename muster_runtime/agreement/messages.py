@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
-from typing import Any, Dict
+from typing import Any, Dict, Sequence
 
 from muster_runtime.framing import FrameError, frame, receive_frame
 
@@ -32,3 +32,14 @@ def decode(payload: bytes) -> Message:
 
 def receive(sock: socket.socket) -> Message:
     return decode(receive_frame(sock, MAX_MESSAGE_BYTES))
+
+
+def share_of(release: Message, rank: int, world_size: int) -> Message:
+    """A release with only this rank's share of the pieces to be checksummed."""
+    return {**release, "pieces": release["pieces"][rank::world_size]}
+
+
+def gather_sums(arrivals: Sequence[Message]) -> list[int]:
+    """The ranks' checksums, in the order of the pieces that were shared out."""
+    count = sum(len(arrival["sums"]) for arrival in arrivals)
+    return [arrivals[at % len(arrivals)]["sums"][at // len(arrivals)] for at in range(count)]

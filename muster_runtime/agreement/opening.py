@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Sequence
 
-from muster_runtime.agreement.messages import Message
+from muster_runtime.agreement.messages import Message, gather_sums
 from muster_runtime.checkpoints.markers import Marker, all_damaged, marker_paths, read_marker
 from muster_runtime.checkpoints.trial import Trial
 from muster_runtime.checkpoints.writer import CheckpointWriter
@@ -49,7 +50,18 @@ class Opening:
         seeds = dict(arrival["seeded"] for arrival in arrivals if arrival["seeded"])
         self.run.seeds = {**seeds, **self.run.seeds} if self.run.repeats_seeds else seeds
 
-    def propose(self) -> Message:
+    def all_arrived(self, point: str, arrivals: Sequence[Message]) -> Message:
+        if point == "joined":
+            return self._propose()
+        if point == "summed":
+            return self._verify(gather_sums(arrivals))
+        if point == "restored":
+            self._restored()
+            return {}
+        self._repeat_seeds()
+        return _common_declaration(arrivals)
+
+    def _propose(self) -> Message:
         """Either the pieces of a checkpoint for the ranks to checksum, or that there is none."""
         while self._candidates:
             try:
@@ -71,18 +83,18 @@ class Opening:
             raise all_damaged(self.run.folder, self._damaged.values())
         return self._choice()
 
-    def verify(self, sums: Sequence[int]) -> Message:
+    def _verify(self, sums: Sequence[int]) -> Message:
         assert self.chosen
         try:
             self.chosen.check_sums(sums)
         except CheckpointError as fault:
             self._damaged[self._candidates.pop(0)] = str(fault)
-            return self.propose()
+            return self._propose()
         for path, why in self._damaged.items():
             self.writer.pass_over(path, why)
         return self._choice()
 
-    def restored(self) -> None:
+    def _restored(self) -> None:
         if self.chosen and self._trial.seeks_witness:
             self._trial.record(self._trial.failed, self.chosen.checkpoint.directory.name)
             raise Restart(
@@ -107,10 +119,10 @@ class Opening:
             raise Restart(f"{problem}, so an older one is tried")
         trial.record([], None)
 
-    def repeat_seeds(self) -> None:
+    def _repeat_seeds(self) -> None:
         if self.run.identity and not self.run.repeats_seeds:
+            replace(self.run, repeats_seeds=True).write()
             self.run.repeats_seeds = True
-            self.run.write()
 
     def finish(self) -> None:
         if self.run.identity and not self.run.finished:
@@ -136,3 +148,14 @@ class Opening:
     def _relative(self, directory: Path) -> str:
         """Ranks may see the checkpoint directory at different paths."""
         return str(directory.relative_to(self._root))
+
+
+def _common_declaration(arrivals: Sequence[Message]) -> Message:
+    """Rank 0's settings, and one fingerprint for each dataset even if the ranks hold different ones."""
+    data, apart = dict(arrivals[0]["data"]), []
+    for name in data:
+        each = [arrival["data"].get(name) for arrival in arrivals]
+        if len(set(each)) > 1:
+            data[name] = hashlib.sha256(str(each).encode()).hexdigest()[:16]
+            apart.append(name)
+    return {"settings": arrivals[0]["settings"], "data": data, "apart": apart}

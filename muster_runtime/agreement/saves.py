@@ -1,4 +1,4 @@
-"""The host's work in each save, and its ruling on one that has failed."""
+"""The host's work in each save, its ruling on one that has failed, and when the next is due."""
 
 from __future__ import annotations
 
@@ -6,74 +6,127 @@ import logging
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Sequence
+from typing import Iterable, Sequence
 
-from muster_runtime.agreement.messages import Message
+from muster_runtime.agreement.messages import Message, gather_sums
+from muster_runtime.agreement.timing import (
+    NEVER,
+    STORE_PATIENCE_SECONDS,
+    Countdown,
+    Every,
+    retry_interval,
+    routine_interval,
+)
 from muster_runtime.checkpoints.checksums import Piece, by_file
 from muster_runtime.checkpoints.writer import CheckpointWriter
+from muster_runtime.errors import describe
 
 logger = logging.getLogger(__name__)
 
 TRIES = 3
-# How long a save that cannot be put off waits for a store that is full, read-only or away.
-STORE_PATIENCE_SECONDS = 3600.0
+
+
+def first_fault(arrivals: Iterable[Message]) -> Message | None:
+    """A store's fault comes first, since the other ranks' errors may only follow from it."""
+    faults = [{**arrival["fault"], "rank": arrival["rank"]} for arrival in arrivals if arrival.get("fault")]
+    return max(faults, key=lambda fault: fault["of_store"], default=None)
 
 
 class Saves:
-    def __init__(self, writer: CheckpointWriter, root: Path, world_size: int) -> None:
+    """A release with `ends_round` tells the ranks that their target has been served, or given up."""
+
+    def __init__(self, writer: CheckpointWriter, root: Path, countdown: Countdown, every: Every) -> None:
+        self.due = NEVER
         self._writer = writer
         self._root = root
-        self._world_size = world_size
-        self.required = False
-        self.failures = 0  # since the last commit
-        self.started_at = 0.0
-        # When training went on, if that was before the commit.
-        self.released_at: float | None = None
-        self._step = 0
+        self._countdown = countdown
+        self._every = every
+        self._failures = 0  # since the last commit
+        self._tries = 0  # of the save in hand, as is all that follows
+        self._first_try_at = self._started_at = 0.0
+        self._released_at: float | None = None  # when training went on, if that was before the commit
+        self._required = False
         self._facts: Message = {}
+        self._folder = ""
         self._sizes: dict[str, int] = {}
         self._pieces: list[Piece] = []
-        self._tries = 0
-        self._first_try_at = 0.0
-        self._folder = ""
 
-    @property
-    def held_up_seconds(self) -> float:
-        return (self.released_at or time.monotonic()) - self.started_at
+    def plan_first(self, earlier_save_seconds: float | None) -> None:
+        self._plan(routine_interval(self._every, earlier_save_seconds, first=True))
 
-    def begin(self, step: int, facts: Message, *, required: bool, again: bool) -> Message:
-        self.started_at, self.released_at = time.monotonic(), None
-        if not again:
-            self._tries, self._first_try_at = 0, self.started_at
-        self._step, self._facts, self.required = step, facts, required
+    def all_arrived(self, point: str, step: int, arrivals: Sequence[Message]) -> Message:
+        if fault := first_fault(arrivals):
+            return self._failed(step, fault)
+        try:
+            if point == "begin":
+                return self._begin(step, arrivals)
+            if point == "returned":
+                return self._go_to_background(arrivals)
+            if point == "synced":
+                self._sizes, self._pieces = self._writer.survey()
+                return {"folder": self._folder, "pieces": self._pieces}
+            return self._commit(step, arrivals) if point == "summed" else {}
+        except OSError as error:
+            return self._failed(step, {"rank": 0, "message": describe(error), "of_store": True})
+
+    def put_off(self, lost_seconds: float) -> None:
+        self._failures += 1
+        self._plan(retry_interval(self._failures, lost_seconds))
+
+    def _begin(self, step: int, arrivals: Sequence[Message]) -> Message:
+        if not self._countdown.has_begun and all(arrival.get("needless") for arrival in arrivals):
+            return {}
+        self._countdown.step_seconds = max(arrival["step_seconds"] for arrival in arrivals)
+        self._started_at, self._released_at = time.monotonic(), None
+        if not arrivals[0]["again"]:
+            self._tries, self._first_try_at = 0, self._started_at
         self._tries += 1
+        self._required = any(arrival["required"] for arrival in arrivals)
+        self._facts = arrivals[0]["facts"]
         self._folder = str(self._writer.begin(step).relative_to(self._root))
         return {"folder": self._folder}
 
-    def survey(self) -> Message:
-        self._sizes, self._pieces = self._writer.survey()
-        return {"folder": self._folder, "pieces": self._pieces}
+    def _go_to_background(self, arrivals: Sequence[Message]) -> Message:
+        if self._required or self._countdown.has_begun or not any(each["pending"] for each in arrivals):
+            return {}
+        self._released_at, self.due = time.monotonic(), NEVER
+        return {"background": True, "ends_round": True}
 
-    def commit(self, sums: Sequence[int]) -> None:
+    def _commit(self, step: int, arrivals: Sequence[Message]) -> Message:
         self._writer.commit(
-            self._step,
-            world_size=self._world_size,
+            step,
+            world_size=len(arrivals),
             files=self._sizes,
-            checksums=by_file(self._pieces, sums),
-            save_seconds=self.held_up_seconds,
+            checksums=by_file(self._pieces, gather_sums(arrivals)),
+            save_seconds=self._held_up_seconds,
             facts=self._facts,
         )
-        self.failures = 0
+        now, countdown, self._failures = time.monotonic(), self._countdown, 0
+        countdown.save_seconds = max(countdown.save_seconds, now - self._started_at)
+        self._plan(routine_interval(self._every, self._held_up_seconds))
+        # A commit serves a notice that came before it, even one that was begun for another reason.
+        return {} if self._released_at else {"ends_round": True, "exit": not countdown.worth_training_on(now)}
 
-    def failed(self, fault: Message) -> float | None:
-        """Clears the save away, and returns the seconds after which to try it again, if it is worth that."""
-        self.failures += 1
-        logger.warning(
-            "The save of step %d failed on rank %d: %s", self._step, fault["rank"], fault["message"]
-        )
+    def _failed(self, step: int, fault: Message) -> Message:
+        logger.warning("The save of step %d failed on rank %d: %s", step, fault["rank"], fault["message"])
         with suppress(OSError):
             self._writer.discard_unfinished()
-        if fault["of_store"]:
-            patient = time.monotonic() - self._first_try_at < STORE_PATIENCE_SECONDS
-            return min(0.5 * 2.0 ** min(self._tries - 1, 8), 5.0) if patient else None
-        return 0.1 * self._tries if self._tries < TRIES else None
+        self.put_off(self._held_up_seconds)
+        if self._released_at:
+            return {"fault": fault}
+        now = time.monotonic()
+        leaving = not self._countdown.worth_training_on(now)
+        if not (self._required or leaving):
+            return {"ends_round": True, "fault": fault}
+        if fault["of_store"] and now - self._first_try_at < STORE_PATIENCE_SECONDS:
+            return {"fault": fault, "retry_in": min(0.5 * self._tries, 5.0)}
+        if self._tries < TRIES:
+            return {"fault": fault, "retry_in": 0.1 * self._tries}
+        return {"ends_round": True, "fault": fault, "final": True, "exit": leaving}
+
+    def _plan(self, seconds: float) -> None:
+        self.due = min(time.monotonic() + seconds, self._countdown.last_call)
+
+    @property
+    def _held_up_seconds(self) -> float:
+        return (self._released_at or time.monotonic()) - self._started_at

@@ -10,6 +10,8 @@ NEVER = float("inf")
 FIRST_SAVE_SECONDS = 20.0
 LEAST_INTERVAL_SECONDS = 60.0
 SAVING_SHARE = 0.02
+# How long work that cannot be put off waits for a store that is full, read-only or away.
+STORE_PATIENCE_SECONDS = 3600.0
 
 Every = Union[int, timedelta, Literal["never"], None]
 
@@ -22,6 +24,10 @@ class Countdown:
     window_seconds: float = 0.0
     save_seconds: float = 0.0
     step_seconds: float = 0.0
+
+    @property
+    def has_begun(self) -> bool:
+        return self.deadline != NEVER
 
     @property
     def last_call(self) -> float:

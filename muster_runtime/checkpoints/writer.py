@@ -54,11 +54,7 @@ class CheckpointWriter:
         """Fences every earlier writer off. Only then may the checkpoint to resume from be chosen."""
         # Made before looking: of two attempts that start together, at least one sees the other.
         self._lease.mkdir(parents=True)
-        rivals = [
-            (path, name)
-            for path in self.root.iterdir()
-            if path != self._lease and (name := LEASE_NAME.fullmatch(path.name))
-        ]
+        rivals = self._rivals()
         for path, name in rivals:
             if self.job and name["job"] == self._quoted_job and int(name["attempt"]) > self._attempt:
                 shutil.rmtree(self._lease, ignore_errors=True)
@@ -155,5 +151,17 @@ class CheckpointWriter:
             raise
 
     def check_lease(self) -> None:
-        if not self._lease.exists():
+        """A lease with no other in its place was lost with the store, or deleted by the script."""
+        if self._lease.exists():
+            return
+        if not self.root.exists():
+            raise OSError(errno.ESTALE, "the checkpoint directory has gone", str(self.root))
+        if self._rivals():
             raise SupersededError(f"a later attempt has taken over {self.root}, so this one may not save")
+        self.take_over()
+
+    def _rivals(self) -> list[tuple[Path, re.Match[str]]]:
+        leases = (
+            (path, LEASE_NAME.fullmatch(path.name)) for path in self.root.iterdir() if path != self._lease
+        )
+        return [(path, name) for path, name in leases if name]

@@ -194,7 +194,7 @@ class TestFencing:
             try:
                 while len(saved) < 100_000:
                     saved.append(save(old, len(saved) + 1))
-            except (CheckpointError, OSError) as error:
+            except CheckpointError as error:
                 saved.append(error)
 
         zombie = threading.Thread(target=keep_saving)

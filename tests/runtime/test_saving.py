@@ -54,6 +54,64 @@ while True:
     assert gang[0].await_event("saved", 2) == gang[1].await_event("saved", 2)
 
 
+def test_a_rank_that_has_run_out_of_data_does_not_hang_the_others_in_a_routine_save(job):
+    code = """
+import muster_runtime.agreement.coordinator as coordinator, muster_runtime.agreement.timing as timing
+timing.FIRST_SAVE_SECONDS = coordinator.STRAGGLER_SECONDS = 0.05
+handler = WorkerPreemptionHandler(save=id, restore=id)
+for _ in range(300 if handler.rank == 0 else 0):
+    handler.run(time.sleep, 0.001)
+say("trained", handler.total_runs)
+sys.stdin.readline()
+"""
+    gang = ranks(job, 2, code)
+    assert gang[0].await_event("trained")["step"] == 300
+    assert "not every rank came to it" in gang[0].errors
+
+
+def test_a_notice_cuts_an_evaluation_short_though_a_routine_save_is_waiting_for_its_end(job):
+    code = """
+import muster_runtime.agreement.timing as timing
+timing.LEAST_INTERVAL_SECONDS, timing.SAVING_SHARE = 0.01, 1000
+handler = WorkerPreemptionHandler(save=id, restore=id)
+handler.run(int)
+handler.checkpoint()
+while handler._gang._member._target is None:
+    handler.exit_if_noticed()
+signal.raise_signal(signal.SIGTERM)
+while True:
+    handler.exit_if_noticed()
+"""
+    assert exit_codes(ranks(job, 2, code)) == [42, 42]
+
+
+@pytest.mark.parametrize("back", ["mount.rename(root)", "root.mkdir()"], ids=["a mount", "deleted"])
+def test_training_goes_on_while_the_store_is_away_and_saves_once_it_is_back(job, back):
+    code = f"""
+root = Path(os.environ["MUSTER_CHECKPOINT_DIR"])
+handler = WorkerPreemptionHandler(save=id, restore=id, checkpoint_every=1)
+mount = root.rename(root.with_name("away"))
+handler.run(int)
+{back}
+handler.run(int)
+"""
+    assert (exit_codes(ranks(job, 1, code)), job.committed_steps()) == ([0], [2])
+
+
+def test_a_run_waits_to_start_while_the_store_is_full(job):
+    code = """
+import muster_runtime.runs.records as records
+write, refusals = records.write_json, [OSError(errno.ENOSPC, "full")]
+def write_once_there_is_room(*arguments):
+    if refusals:
+        raise refusals.pop()
+    write(*arguments)
+records.write_json = write_once_there_is_room
+WorkerPreemptionHandler(save=id, restore=id, total_steps=1).run(int)
+"""
+    assert (exit_codes(ranks(job, 2, code)), job.committed_steps()) == ([0, 0], [1])
+
+
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_failed_routine_save_is_shown_and_training_goes_on(job, culprit):
     failing = {culprit: {"at": {"save 10": "raise", "step 12": "wait"}}}
