@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, made preemptible by the two marked lines.
+"""Hugging Face's Trainer, which needs no line of Muster's to be preempted or resized.
 
 muster run -n 2 --framework pytorch --checkpoints -- python train_huggingface.py
 """
@@ -6,8 +6,6 @@ muster run -n 2 --framework pytorch --checkpoints -- python train_huggingface.py
 import torch
 import toy
 from transformers import Trainer, TrainerCallback, TrainingArguments
-
-from muster_runtime.trainers.huggingface import make_preemptible  # Muster
 
 
 class Model(torch.nn.Module):
@@ -41,6 +39,5 @@ arguments = TrainingArguments(
     disable_tqdm=True,
 )
 trainer = Trainer(Model(), arguments, train_dataset=data, eval_dataset=data[:32], callbacks=[ShowSteps()])
-make_preemptible(trainer)  # Muster
 trainer.train()
 toy.show_result(arguments.world_size, [each.detach().cpu() for each in trainer.model.parameters()])

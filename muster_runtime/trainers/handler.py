@@ -7,7 +7,7 @@ import gc
 import io
 import os
 from contextlib import suppress
-from typing import Any, Mapping, NoReturn
+from typing import Any, Mapping, NoReturn, Sequence
 
 from muster_runtime.environment import grace_seconds, number_from_environment
 from muster_runtime.errors import MusterError
@@ -49,10 +49,13 @@ class TrainerHandler(WorkerPreemptionHandler):
             self.limit_sizes(limit.sizes, limit.reason)
         self._declare({**settings, **({"total of steps": total_steps} if total_steps else {})}, data)
 
-    def go_back(self, reason: str) -> NoReturn:
+    def report_total(self, total_steps: int) -> None:
+        self._progress.total_steps = total_steps
+
+    def go_back(self, reason: str, sizes: Sequence[int] | None = None) -> NoReturn:
         if self.resumed is None:
             raise MusterError(f"there is no earlier size to go back to: {reason}")
-        self._go_back(SizeLimit([self.resumed.world_size], reason))
+        self._go_back(SizeLimit(list(sizes or [self.resumed.world_size]), reason))
 
     def restored(self) -> None:
         if isinstance(self._gang, Gang) and not self._gang.restored():

@@ -111,9 +111,13 @@ class Session:
         if self.fixed_batch:
             self.handler.limit_sizes(sizes, reason)
 
-    def go_back(self, reason: str) -> NoReturn:
-        """Every rank exits unsaved, and the job returns to its checkpoint's size."""
-        self.handler.go_back(reason)
+    def report_total(self, total_steps: int) -> None:
+        """For a total that may change without changing the run's settings."""
+        self.handler.report_total(total_steps)
+
+    def go_back(self, reason: str, sizes: Sequence[int] | None = None) -> NoReturn:
+        """Every rank exits unsaved, and the job returns to its checkpoint's size, or to one of `sizes`."""
+        self.handler.go_back(reason, sizes)
 
     def restored(self) -> None:
         """Every rank calls this once the trainer has loaded `resume_from`."""

@@ -73,6 +73,8 @@ class Files:
             raise MusterError(f"the checkpoint is of another model: only one of them has {strangers[0]}")
 
     def load_optimizer(self) -> None:
+        if self._whole != self.folder:
+            self.load_weights()  # again, since DistributedDataParallel has given every rank those of rank 0
         for name, part in self._stateful_parts().items():
             if (self._whole / name).exists():
                 part.load_state_dict(_load(self._whole / name))

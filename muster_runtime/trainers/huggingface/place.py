@@ -9,13 +9,15 @@ from __future__ import annotations
 import logging
 import pickle
 import random
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Callable, Iterable, Iterator, Optional, Tuple
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Optional, Tuple
 
 import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
 
 from muster_runtime.trainers.huggingface.loaders import (
     DealtLoader,
@@ -32,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 # The state of every generator and counter that loading a batch may use.
 Draws = Optional[Tuple[RandomState, Snapshot]]
+# An evaluation's dataset by name, and the generators as its first one found them.
+Pass = Tuple[Optional[str], Optional[RandomState]]
 
 
 @dataclass
@@ -128,7 +132,7 @@ class Feed:
         self._set_order(passes_later=0)
         if isinstance(loader, DealtLoader):
             return loader.turns_from(turn)
-        if turn > 1 and self._can_skip_unloaded():
+        if turn > 1 and _can_skip_unloaded(self.loader):
             inner = getattr(loader, "base_dataloader", loader)
             with overridden(inner, batch_sampler=_Skipping(inner.batch_sampler, turn - 1)):
                 rest = iter(loader)
@@ -152,15 +156,7 @@ class Feed:
 
     def _workers_remember(self) -> bool:
         persistent = getattr(self.loader, "persistent_workers", False)
-        return persistent and not isinstance(self.loader, DealtLoader) and not self._can_skip_unloaded()
-
-    def _can_skip_unloaded(self) -> bool:
-        loader = self.loader
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-            return False
-        if loader.batch_sampler is None or type(loader).__name__ == "DataLoaderDispatcher":
-            return False
-        return loader.num_workers == 0 or not _workers_draw(loader)
+        return persistent and not isinstance(self.loader, DealtLoader) and not _can_skip_unloaded(self.loader)
 
     def _set_epoch(self, epoch: int) -> None:
         if hasattr(self.loader, "set_epoch"):
@@ -178,6 +174,44 @@ class Feed:
         if draws:
             draws[0].restore()
             self.counters.restore(draws[1])
+
+
+class EvaluationWorkers:
+    """Persistent workers take a seed from the global generator once, and go on from pass to pass."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._get_loader = trainer, trainer.get_eval_dataloader
+        self.passes: list[Pass] = []
+
+    def following(self) -> ContextManager[None]:
+        def get_loader(*args: Any, **kwargs: Any) -> Any:
+            name = next((each for each in (*args, *kwargs.values()) if isinstance(each, str)), None)
+            is_first = all(name != earlier for earlier, _ in self.passes)
+            self.passes.append((name, RandomState() if is_first else None))
+            return self._get_loader(*args, **kwargs)
+
+        persistent = self._trainer.args.dataloader_persistent_workers
+        return overridden(self._trainer, get_eval_dataloader=get_loader) if persistent else nullcontext()
+
+    def return_to(self, passes: list[Pass]) -> None:
+        self.passes = passes
+        if self._trainer.eval_dataset is None:
+            return
+        for name, generators in passes:
+            if generators and (loader := self._get_loader(name)) is self._get_loader(name):
+                generators.restore()
+                if _can_skip_unloaded(loader):
+                    iter(getattr(loader, "base_dataloader", loader))
+                else:
+                    _exhaust(batch for each, _ in passes if each == name for batch in loader)
+
+
+def _can_skip_unloaded(loader: Any) -> bool:
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    if loader.batch_sampler is None or type(loader).__name__ == "DataLoaderDispatcher":
+        return False
+    return loader.num_workers == 0 or not _workers_draw(loader)
 
 
 def _parts_of(loader: Any) -> dict[str, object]:

@@ -16,7 +16,15 @@ from torch.utils.data import BatchSampler, IterableDataset
 from transformers import Trainer
 
 from muster_runtime.trainers.dealing import BatchPlan, Share
-from muster_runtime.trainers.huggingface.loaders import Lazily, Turn, batch_sampler_of, batches_at, like
+from muster_runtime.trainers.huggingface.loaders import (
+    Lazily,
+    Turn,
+    batch_sampler_of,
+    batches_at,
+    like,
+    sampler_of,
+)
+from muster_runtime.trainers.huggingface.memory import Counters
 from muster_runtime.trainers.huggingface.splitting import LossWatcher, piece_of
 from muster_runtime.trainers.huggingface.support import summed
 from muster_runtime.trainers.overrides import overridden
@@ -42,14 +50,6 @@ class FirstSize(NamedTuple):
     @classmethod
     def from_json(cls, stored: list[Any]) -> FirstSize:
         return cls(BatchPlan(*stored[0]), *stored[1:])
-
-    def as_it_would_have_been(self, earlier: FirstSize, earlier_now: FirstSize) -> FirstSize:
-        """For a run that begins after a resize, going by what the resize did to an earlier run's settings."""
-        batch_size = self.plan.batch_size * earlier.plan.batch_size // earlier_now.plan.batch_size
-        accumulation = self.plan.accumulation * earlier.plan.accumulation // earlier_now.plan.accumulation
-        plan = BatchPlan(earlier.plan.ranks, max(batch_size, 1), max(accumulation, 1))
-        divides = self.backward_divisor > 1 or earlier.backward_divisor > 1
-        return FirstSize(plan, earlier.pools_labels, plan.accumulation if divides else 1)
 
     @contextmanager
     def imposed_on(self, trainer: Trainer) -> Iterator[None]:
@@ -161,14 +161,19 @@ def evaluate_as_at_first(trainer: Trainer, first: FirstSize) -> None:
     evaluation_loop = getattr(trainer.evaluation_loop, "as_it_was", trainer.evaluation_loop)
 
     def corrected(loader: Any, *args: Any, **kwargs: Any) -> Any:
-        before = RandomState()
+        counters = Counters({"sampler": sampler_of(loader)})
+        before, counted_before = RandomState(), counters.snapshot()
+        counts_padding = trainer.gather_function == trainer.accelerator.gather  # Seq2SeqTrainer does
+        if counts_padding and first.plan.ranks == 1:
+            trainer.gather_function = trainer.accelerator.gather_for_metrics
         output = evaluation_loop(loader, *args, **kwargs)
         name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
         in_batches = type(batch_sampler_of(loader)) is BatchSampler
         if name in output.metrics and in_batches and not isinstance(loader.dataset, IterableDataset):
             after = RandomState()
             before.restore()  # group_by_length draws the order
-            output.metrics[name] = _loss_at_first(trainer, first, loader)
+            counters.restore(counted_before)
+            output.metrics[name] = _loss_at_first(trainer, first, loader, counts_padding)
             after.restore()
         return output
 
@@ -176,7 +181,7 @@ def evaluate_as_at_first(trainer: Trainer, first: FirstSize) -> None:
     trainer.evaluation_loop = corrected
 
 
-def _loss_at_first(trainer: Trainer, first: FirstSize, loader: Any) -> float:
+def _loss_at_first(trainer: Trainer, first: FirstSize, loader: Any, counts_padding: bool) -> float:
     args, ranks, sampler = trainer.args, first.plan.ranks, batch_sampler_of(loader)
     weights: list[int] = []
 
@@ -184,7 +189,9 @@ def _loss_at_first(trainer: Trainer, first: FirstSize, loader: Any) -> float:
         for number, batch in enumerate(batches_at(ranks, sampler)):
             if number // ranks % args.world_size == args.process_index:
                 unseen = len(loader.dataset) - number * sampler.batch_size
-                weights.append(max(min(sampler.batch_size, unseen), 0))
+                weights.append(
+                    sampler.batch_size if counts_padding else max(min(sampler.batch_size, unseen), 0)
+                )
                 yield batch
 
     losses: list[float] = []

@@ -21,7 +21,7 @@ from transformers import Trainer
 
 from muster_runtime.trainers.huggingface.files import Files
 from muster_runtime.trainers.huggingface.memory import Snapshot
-from muster_runtime.trainers.huggingface.place import Feed, Place
+from muster_runtime.trainers.huggingface.place import Feed, Pass, Place
 from muster_runtime.trainers.huggingface.support import STEPS_SPAN_EPOCHS, is_sharded
 from muster_runtime.trainers.overrides import overridden
 from muster_runtime.trainers.torch_random import RandomState
@@ -49,6 +49,7 @@ class Moment:
     random: RandomState | None = None
     counters: Snapshot = field(default_factory=dict)
     memory: Snapshot = field(default_factory=dict)
+    evaluations: list[Pass] = field(default_factory=list)
     trainable: list[str] | None = None
     tallies: dict[str, float] = field(default_factory=dict)
     unlogged_loss: float = 0
@@ -145,7 +146,6 @@ class Resumption:
         else:
             feed.leave_epoch(place, moment.counters)
         self._loader.rest = rest
-        self._start_evaluation_workers()
         if moment.trainable is not None:
             trainable = set(moment.trainable)
             for name, parameter in trainer.model.named_parameters():
@@ -216,7 +216,7 @@ class Resumption:
             everyone = [self._files.load_own_state(rank) for rank in range(saved)]
             moment.unlogged_loss = sum(each["unlogged_loss"] for each in everyone) / saved
             work = sum(each["tallies"]["current_flos"] for each in everyone)
-            moment.tallies["current_flos"] = 0 if args.process_index else work
+            moment.tallies["current_flos"] = float(0 if args.process_index else work)
         return moment
 
     def _moment_of_first_release(self) -> Moment:
@@ -243,15 +243,6 @@ class Resumption:
                     "The batch may have changed, which moves Trainer's place in its data and schedule"
                 )
         return self.moment.place.epoch
-
-    def _start_evaluation_workers(self) -> None:
-        """Persistent workers take a seed from the global generator in the first evaluation only."""
-        trainer = self._trainer
-        evaluated = any(name.startswith("eval_") for entry in trainer.state.log_history for name in entry)
-        if trainer.args.dataloader_persistent_workers and evaluated and trainer.eval_dataset is not None:
-            for name in trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]:
-                loader = trainer.get_eval_dataloader(name)
-                iter(getattr(loader, "base_dataloader", loader))
 
 
 class _StepInEpoch(int):

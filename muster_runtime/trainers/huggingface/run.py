@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, ClassVar, Iterator, NoReturn
+from typing import Any, Callable, Iterator, NoReturn
 
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_callback import ExportableState
@@ -18,7 +18,7 @@ from muster_runtime.trainers.fingerprint import fingerprint
 from muster_runtime.trainers.huggingface.files import Files
 from muster_runtime.trainers.huggingface.loaders import DealtLoader
 from muster_runtime.trainers.huggingface.memory import Memory
-from muster_runtime.trainers.huggingface.place import Feed
+from muster_runtime.trainers.huggingface.place import EvaluationWorkers, Feed
 from muster_runtime.trainers.huggingface.resized import DealtSteps, FirstSize, evaluate_as_at_first
 from muster_runtime.trainers.huggingface.resuming import TALLIES, Moment, Resumption
 from muster_runtime.trainers.huggingface.sizes import (
@@ -55,9 +55,6 @@ class Run:
     It is no callback itself, since it must act both before and after the script's.
     """
 
-    # What the latest resized run began with, and what its script asked for at this size.
-    _resized: ClassVar[tuple[FirstSize, FirstSize] | None] = None
-
     _session: Session
     _feed: Feed
     _memory: Memory
@@ -69,13 +66,13 @@ class Run:
         self._first: FirstSize | None = None  # to impose on the trainer
         self._resumption: Resumption | None = None  # until the epoch that it resumes is over
         self._catching_up = False
-        self._declared = False
         self._loops = 0
         self._after = "step"
         self._between_steps = True
         self._due: dict[str, Any] = {}
         self._carried_loss = 0.0
         self._earlier_seconds = 0.0
+        self._evaluations = EvaluationWorkers(trainer)
 
     def train(self, options: Options, train_from: Callable[[str | None], Any]) -> Any:
         trainer = self._trainer
@@ -89,6 +86,7 @@ class Run:
                 self._choose_first_size()
                 self._stand_in(trainer, "_inner_training_loop", "_load_rng_state", "evaluate")
                 self._stand_in(trainer.callback_handler, *EVENTS)
+                self._overrides.enter_context(self._evaluations.following())
                 return train_from(self._prepare_to_resume(session.resume_from))
         except Exception as error:
             session.failed(error)
@@ -96,22 +94,16 @@ class Run:
 
     def _choose_first_size(self) -> None:
         session, asked = self._session, FirstSize.of(self._trainer)
-        if not session.fixed_batch:
+        if not session.fixed_batch or "first size" not in session.notes:
             return
-        if "first size" in session.notes:
-            first, sizes = FirstSize.from_json(session.notes["first size"]), Sizes(*session.notes["sizes"])
-            alike = asked.plan[1:] == first.plan[1:] or asked.plan.global_batch == first.plan.global_batch
-            if session.inherited and not (alike and self._size in sizes.allowed):
-                return  # another job may go on with another batch
-            if self._size not in sizes.allowed:
-                self._go_back(sizes)
-            self._first = first
-        elif Run._resized and not session.resume_from:
-            self._first = asked.as_it_would_have_been(*Run._resized)
-        if self._first:
-            self._overrides.enter_context(self._first.imposed_on(self._trainer))
-            if self._first.plan.ranks != self._size:
-                Run._resized = (self._first, asked)
+        first, sizes = FirstSize.from_json(session.notes["first size"]), Sizes(*session.notes["sizes"])
+        alike = asked.plan[1:] == first.plan[1:] or asked.plan.global_batch == first.plan.global_batch
+        if session.inherited and not (alike and self._size in sizes.allowed):
+            return  # another job may go on with another batch
+        if self._size not in sizes.allowed:
+            self._go_back(sizes)
+        self._first = first
+        self._overrides.enter_context(first.imposed_on(self._trainer))
 
     def _prepare_to_resume(self, checkpoint: Path | None) -> str | None:
         if checkpoint is None:
@@ -141,7 +133,6 @@ class Run:
         if self._resumption and not trainer.args.auto_find_batch_size:
             batch_size = trainer._train_batch_size = trainer.args.train_batch_size
         self._started = time.time()
-        self._memory = _memory_of(trainer)
         with ExitStack() as self._in_loop:
             self._stand_in(trainer, "get_train_dataloader", "_maybe_log_save_evaluate", until=self._in_loop)
             self._has_loader = False
@@ -155,7 +146,7 @@ class Run:
         self._plain_loader = loader
         first = self._first if self._is_resized else None
         if first:
-            if reason := why_fixed(trainer, loader):
+            if reason := why_fixed(trainer, loader, first.plan):
                 self._go_back(Sizes([first.plan.ranks], reason))
             loader = DealtLoader(loader, first.plan, self._size, trainer.args.process_index)
             steps = DealtSteps(trainer, first, partial(self._go_back, whole_batches(first.plan)))
@@ -178,6 +169,7 @@ class Run:
         if resumption:
             resumption.before_training()
         self._declare()
+        self._memory = _memory_of(self._trainer)  # now that Accelerate has put its marks on the model
         control = original(*args)
         if resumption:
             self._memory.restore(resumption.moment.memory)
@@ -201,23 +193,24 @@ class Run:
         self._sizes = SizeWatcher(trainer, self._plain_loader, first.plan, sizes, self._limit_sizes)
         if not self._is_resized:
             self._in_loop.enter_context(self._sizes.watching())
-        if not self._declared:
-            self._declared = True
+        # Muster counts steps from its first, which is not Trainer's after a checkpoint of the script's own.
+        total = trainer.state.max_steps - trainer.state.global_step + session.handler.total_runs
+        if self._loops == 1:
             session.declare(
                 settings=settings_of(trainer),
                 data={"train": fingerprint(trainer.train_dataset), "eval": fingerprint(trainer.eval_dataset)},
-                total_steps=trainer.state.max_steps,
+                total_steps=None if trainer.args.auto_find_batch_size else total,
                 sizes=sizes.allowed,
                 size_reason=sizes.reason,
             )
+        session.report_total(total)
 
     def _limit_sizes(self, sizes: Sizes) -> None:
         self._session.notes["sizes"] = sizes
         self._session.limit_sizes(sizes.allowed, sizes.reason)
 
     def _go_back(self, sizes: Sizes) -> NoReturn:
-        self._session.limit_sizes(sizes.allowed, sizes.reason)
-        self._session.go_back(sizes.reason)
+        self._session.go_back(sizes.reason, sizes.allowed)
 
     def _on_epoch_begin(self, original: Method, *args: Any) -> Any:
         resumption = self._resumption
@@ -232,6 +225,7 @@ class Run:
         device = inspect.signature(Trainer.get_batch_samples).parameters.keys() & {"device"}
         extra = [self._trainer.args.device] * len(device)
         with self._session.handler.paused():
+            self._evaluations.return_to(resumption.moment.evaluations)
             resumption.return_to_place(lambda batches, count: self._get_window(batches, count, *extra))
             self._session.restored()
             self._carried_loss = resumption.catch_up(
@@ -340,6 +334,7 @@ class Run:
             after=self._after,
             random=RandomState(),
             counters=feed.counters.snapshot(),
+            evaluations=self._evaluations.passes,
             memory=self._memory.snapshot(),
             trainable=[name for name, each in trainer.model.named_parameters() if each.requires_grad],
             tallies={name: getattr(trainer, name) for name in TALLIES if hasattr(trainer, name)},

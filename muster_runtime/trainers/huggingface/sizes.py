@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
-from transformers import Trainer
+from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from muster_runtime.trainers.dealing import BatchPlan, divisors
@@ -73,7 +73,7 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
 
 
 def sizes_for(trainer: Trainer, loader: Any, plan: BatchPlan, turns: int | None) -> Sizes:
-    if reason := why_fixed(trainer, loader):
+    if reason := why_fixed(trainer, loader, plan):
         return Sizes([plan.ranks], reason)
     if steps_straddle_epochs(trainer, turns):
         return Sizes([plan.ranks], "its steps do not divide an epoch, which Transformers 4.46 gets wrong")
@@ -138,7 +138,7 @@ class SizeWatcher:
         return set(summed(marks).tolist()) == {mark}
 
 
-def why_fixed(trainer: Trainer, loader: Any) -> str | None:
+def why_fixed(trainer: Trainer, loader: Any, plan: BatchPlan) -> str | None:
     """Why the loader's batches cannot be dealt to other ranks."""
     args, name = trainer.args, type(trainer).__name__
     if is_sharded(trainer):
@@ -161,8 +161,11 @@ def why_fixed(trainer: Trainer, loader: Any) -> str | None:
     names = _names_in_step(trainer)
     if names & ACROSS_RANKS or ("accelerator" in names and names & {"gather", "reduce"}):
         return "its loss depends on what other ranks hold"
-    if args.dataloader_drop_last and args.metric_for_best_model not in (None, "loss", "eval_loss"):
-        return "dataloader_drop_last would leave other samples out of its evaluations"
+    repeats = isinstance(trainer, Seq2SeqTrainer) and plan.ranks > 1
+    if (args.dataloader_drop_last or repeats) and not (args.metric_for_best_model or "loss").endswith("loss"):
+        return (
+            f"its evaluations would drop or repeat other samples, and it goes by {args.metric_for_best_model}"
+        )
     return None
 
 

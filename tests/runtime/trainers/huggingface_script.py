@@ -4,7 +4,6 @@ import json
 import os
 import random
 import signal
-import sys
 from pathlib import Path
 
 import torch
@@ -19,7 +18,7 @@ if os.environ.get("MUSTER_CHECKPOINT_DIR"):
 if not hasattr(torch.cpu, "set_device"):  # Accelerate calls it for ranks on the CPU, and torch 2.1 has none
     torch.cpu.set_device = lambda _: None
 
-OPTIONS = json.loads(sys.argv[1])
+OPTIONS = json.loads(os.environ["SCRIPT_OPTIONS"])
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
 MODEL, DATA, DROPOUT = OPTIONS.get("model", "toy"), OPTIONS.get("data", "list"), OPTIONS.get("dropout", 0)
 SAMPLES, VOCABULARY = OPTIONS.get("samples", 21), 64

@@ -30,10 +30,11 @@ class Script:
         gang = []
         for rank, muster in enumerate(self.job.new_attempt(size)):
             variables = (muster | {"MUSTER_HOOKS": "on"} if in_muster else {}) | (env or {})
+            variables["SCRIPT_OPTIONS"] = json.dumps(options)
             if size > 1:
                 variables |= {"WORLD_SIZE": str(size), "RANK": str(rank), "LOCAL_RANK": "0"}
                 variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-            gang.append(self.job.spawn(["python", "-S", SCRIPT, json.dumps(options)], variables))
+            gang.append(self.job.spawn(["python", "-S", SCRIPT], variables))
         assert exit_codes(gang) == [code] * size, "\n".join(process.errors[-4000:] for process in gang)
         if in_muster:
             self.gangs.append(gang)
@@ -209,7 +210,6 @@ RESIZED = {
             "settings": {"average_tokens_across_devices": False, "gradient_accumulation_steps": 2},
         },
     ),
-    "two stages": ((2, 1, 1), {"stages": 2, "samples": 9}),
     "best model": ((2, 1, 2), {"settings": KEEPS_BEST}),
 }
 
@@ -295,3 +295,29 @@ def test_drawn_scripts_end_the_same_after_drawn_notices_and_sizes(script, releas
         run.preempt(f"step {step}", size=draw.choice([1, 2, 4]) if number else first)
     run.run(size=draw.choice([1, 2, 4]))
     run.assert_as_undisturbed(1e-5)
+
+
+@thorough
+def test_a_second_stage_begins_at_the_size_that_the_first_did(script):
+    run = script(2, stages=2, samples=8)
+    run.preempt("step 2")
+    assert "set by the job's first size" in run.run(42, size=1)[0].errors
+    run.run()
+    run.assert_as_undisturbed(1e-5)
+
+
+@thorough
+def test_a_rate_that_follows_the_size_sends_it_back(script):
+    run = script(2, scale_rate=True, samples=8)
+    run.preempt("step 2")
+    assert "learning_rate" in run.goes_back_from(1)
+
+
+@thorough
+def test_without_a_fixed_batch_it_goes_on_with_the_batch_that_the_size_gives(script):
+    run = script(samples=16)
+    run.preempt("step 2", env={"MUSTER_FIXED_BATCH": "off"})
+    gang = run.run(size=2, env={"MUSTER_FIXED_BATCH": "off"})
+    assert {step: len(samples) for step, samples in samples_by_step([gang]).items()} == dict.fromkeys(
+        range(3, 9), 4
+    )
