@@ -19,6 +19,7 @@ CATCHES = {
     'python -c "$POOL$(cat own.py)"': True,
     "trap 'kill $!; wait' TERM; python own.py & wait": True,
     "python plain.py": False,
+    "perl -e '$SIG{TERM} = sub {}; sleep 600' & python plain.py": False,
     "timeout 600 python plain.py": False,
     "python forwards.py plain.py": False,
     "trap 'echo tidy' TERM; python plain.py & wait": False,

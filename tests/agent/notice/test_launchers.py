@@ -102,6 +102,12 @@ def test_a_trainer_hears_once_from_a_parent_that_passes_the_signal_on_and_is_wai
     assert stopped(start(f"trap '{trap}' TERM; python own.py & child=$!; wait")) == ["saved"]
 
 
+def test_a_trainer_that_runs_a_script_of_its_own_is_found_behind_a_python_parent(start):
+    script = "import subprocess\nsubprocess.Popen(['python', 'plain.py'])\nexec(open('own.py').read())"
+    replica = start("python calls.py monitored.py", FILES | {"monitored.py": script})
+    assert stopped(replica, trainers=2) == ["saved"]
+
+
 def test_a_trainer_that_starts_after_the_notice_is_told_too(start):
     replica = start("trap 'echo tidied' TERM; echo ready; sleep 600 & wait; exec python attached.py")
     replica.await_log("ready")
@@ -273,6 +279,12 @@ def test_the_oldest_torchrun_gives_the_whole_grace(start, wrapper):
     variables = {"METHODS": "", "SAVE_SECONDS": "35", "TRAINER": "attached.py"}
     replica = start(wrapper.format(torchrun("old", 2, "loading.py")), {"loading.py": LOADING}, **variables)
     assert stopped(replica, trainers=2) == ["saved"] * 2
+
+
+@pytest.mark.thorough
+def test_accelerate_gives_the_whole_grace(start):
+    accelerate = framework_python("torch").with_name("accelerate")
+    assert stopped(start(f"{accelerate} launch --cpu own.py", SAVE_SECONDS="8")) == ["saved"]
 
 
 @pytest.mark.thorough

@@ -51,8 +51,12 @@ attend() {
   (give_notice) &
   # No agent knows of this notice, so its grace is kept here.
   seconds=${MUSTER_GRACE%.*}
-  while [ ! -e "$noticed/over" ] && { [ $((seconds -= 1)) -ge 0 ] || any_alive $(attached saving); }; do sleep 1; done
-  [ -e "$noticed/over" ] || { read_tree "$top" && kill -s KILL $(family "$top") $(attached); }
+  while [ $((seconds -= 1)) -ge 0 ] || any_alive $(attached saving); do
+    [ ! -e "$noticed/over" ] || return
+    sleep 1
+  done
+  read_tree "$top"
+  kill -s KILL $(family "$top") $(attached)
 }
 
 nap() {
@@ -102,7 +106,7 @@ attached() {
 gather_evidence() {
   pause=1
   while sleep $pause && is_alive "$top" && [ -z "$(attached)" ] && [ ! -e "$noticed" ]; do
-    if (read_tree "$top" && catches_notice "$top"); then : >"$reports/.catches"; else rm -f "$reports/.catches"; fi
+    (read_tree "$top" && catches_notice "$top" && : >"$reports/.catches") || rm -f "$reports/.catches"
     look_for_checkpoint
     testify
     pause=$((pause < 30 ? pause + 1 : 30))
@@ -111,23 +115,26 @@ gather_evidence() {
 
 look_for_checkpoint() {
   read -r checkpoints <"$reports/.folders"
-  [ -e "$reports/.wrote" ] || ! is_written_in "$checkpoints" "$reports/.started" || : >"$reports/.wrote"
+  [ ! -e "$reports/.wrote" ] || return
+  written_in "$checkpoints" "$reports/.started" | { read -r _ && : >"$reports/.wrote"; }
 }
 
-# Whether a folder has a file that is newer than the second argument. evidence.py passes over the same names.
-is_written_in() {
+# A folder's files that are newer than the second argument. evidence.py passes over the same names.
+written_in() {
   [ -d "$1" ] && [ "$1" != / ] && find "$1/" -xdev -mindepth 1 \
     \( -name '.*' -o -name __pycache__ -o -name wandb -o -name '*.log' -o -name '*.out' -o -name '*.err' \
-    -o -name '*tfevents*' \) -prune -o -type f -size +0 -newer "$2" -print | read -r _
+    -o -name '*tfevents*' \) -prune -o -type f -size +0 -newer "$2" -print
 }
 
+# In a large or slow folder it gives up, and cannot tell.
 look_after_notice() {
-  look_for_checkpoint
-  saved=false
-  while read -r folder; do
-    ! is_written_in "$folder" "$noticed/at" || { saved=true && break; }
-  done <"$reports/.folders"
-  echo $saved >"$noticed/saved"
+  {
+    look_for_checkpoint
+    while read -r folder; do written_in "$folder" "$noticed/at"; done <"$reports/.folders" |
+      if read -r _; then echo true; else echo false; fi >"$noticed/saved"
+  } &
+  naps=0
+  while [ ! -s "$noticed/saved" ] && [ $((naps += 1)) -le 30 ]; do nap; done
 }
 
 testify() {
@@ -155,7 +162,8 @@ give_notice() {
   tell $chosen
   while tell_attached && any_alive $awaited $told; do nap; done
   wait
-  for _ in 1 2 3 4 5 6 7 8 9 10; do ! any_alive $(of_kind filter "$top") || nap; done
+  filters=$(of_kind filter "$top") naps=0
+  while any_alive $filters && [ $((naps += 1)) -le 10 ]; do nap; done
   for pid in $told; do is_among "$pid" $(attached finished) || : >"$noticed/unfinished"; done
   [ -n "$(attached)" ] || look_after_notice
   : >"$noticed/over"

@@ -88,7 +88,8 @@ is_among() {
 
 # Whether a mask holds the named signal.
 has() {
-  case $2 in HUP) bit=0 ;; INT) bit=1 ;; QUIT) bit=2 ;; USR1) bit=9 ;; USR2) bit=11 ;; CHLD) bit=16 ;; SYS) bit=30 ;;
+  case $2 in
+    HUP) bit=0 ;; INT) bit=1 ;; QUIT) bit=2 ;; USR1) bit=9 ;; USR2) bit=11 ;; CHLD) bit=16 ;; SYS) bit=30 ;;
     *) bit=14 ;;
   esac
   [ $(($1 >> bit & 1)) = 1 ]
@@ -98,7 +99,7 @@ has() {
 handles() {
   recall "$1"
   case $kind/$signal in
-    shell/INT) script_of "$1" | grep -Eq '(^|[^[:alnum:]_])trap[[:space:]].*[[:space:]](SIG)?(INT|2)([^[:alnum:]_]|$)' ;;
+    shell/INT) script_of "$1" | grep -Eqw 'trap[[:space:]].*[[:space:]](SIG)?(INT|2)' ;;
     shell/* | helper/* | other/*) has "$caught" "$signal" && ! has "$caught" SYS ;;
     *) false ;;
   esac
@@ -130,16 +131,17 @@ runs_python() (
   exit 1
 )
 
-# The trainers that handle the notice.
+# The trainers that handle the notice; with a second argument, the launchers that do as well.
 listeners() (
   recall "$1"
+  [ -z "${2-}" ] || [ "$kind" = helper ] || ! handles "$1" || { echo "$1" && exit; }
   if [ "$kind" = other ] && handles "$1"; then
     children=$(programs "$1")
     runs_python $children || { echo "$1" && exit; }
   elif [ "$kind" = other ] && has "$caught" CHLD; then
     children=$(programs "$1")
   fi
-  for child in $children; do listeners "$child"; done
+  for child in $children; do listeners "$child" ${2-}; done
 )
 
 catches_notice() {
@@ -152,17 +154,23 @@ catches_notice() {
       has "$ignored" QUIT || unreached="$unreached $(family "$child")"
     done
   done
-  for pid in $(listeners "$1"); do is_among "$pid" $unreached || return 0; done
+  for pid in $(listeners "$1"); do
+    recall "$pid"
+    is_among "$pid" $unreached || { [ -z "$python" ] && runs_python "$1"; } || return 0
+  done
   return 1
 }
 
 # The children through which the notice may have to go.
 ways() (
   recall "$1"
-  wanted="$trainers $(listeners "$1")" launcher=$kind hearing='' deaf=''
+  wanted="$trainers $(listeners "$1") $(listeners "$1" or_launchers)"
+  launcher=$kind hearing='' deaf=''
   for child in $children; do
     case $launcher in
-      other | helper) for pid in $(family "$child"); do ! is_among "$pid" $wanted || { echo "$child" && break; }; done ;;
+      other | helper)
+        for pid in $(family "$child"); do ! is_among "$pid" $wanted || { echo "$child" && break; }; done
+        ;;
       *)
         recall "$child"
         [ "$kind" != filter ] || continue

@@ -115,7 +115,8 @@ def route(member: Member, number: int, attached: Collection[int], *, guarded: bo
     # Python catches SIGINT of its own accord.
     guards = member.handles(number) and (number != signal.SIGINT or not member.is_python or member in found)
     if member.kind in (Kind.OTHER, Kind.HELPER):
-        wanted = {*attached, *(listener.process.pid for listener in found)}
+        catchers = listeners(member, number, or_launchers=True)
+        wanted = {*attached, *(each.process.pid for each in (*found, *catchers))}
         children = [
             child for child in member.children if any(each.process.pid in wanted for each in child.family())
         ]
@@ -127,8 +128,10 @@ def route(member: Member, number: int, attached: Collection[int], *, guarded: bo
     return Route(member, behind) if behind or not guarded else None
 
 
-def listeners(member: Member, number: int) -> list[Member]:
+def listeners(member: Member, number: int, *, or_launchers: bool = False) -> list[Member]:
     """The trainers that handle the signal. A program that runs a Python script is a launcher."""
+    if or_launchers and member.kind is not Kind.HELPER and member.handles(number):
+        return [member]
     if member.kind is Kind.OTHER and member.handles(number):
         programs = [child for child in member.children if not member.has_worker(child)]
         if not any(map(_runs_python, programs)):
@@ -138,7 +141,9 @@ def listeners(member: Member, number: int) -> list[Member]:
         programs = [child for child in member.children if not member.has_worker(child)]
     else:
         programs = member.children
-    return [listener for child in programs for listener in listeners(child, number)]
+    return [
+        listener for child in programs for listener in listeners(child, number, or_launchers=or_launchers)
+    ]
 
 
 def catches_notice(member: Member, number: int) -> bool:
@@ -154,7 +159,9 @@ def catches_notice(member: Member, number: int) -> bool:
         if signal.SIGQUIT not in child.ignored
         for each in child.family()
     ]
-    return any(listener not in unreached for listener in listeners(member, number))
+    reached = [listener for listener in listeners(member, number) if listener not in unreached]
+    # Beside a Python script, another program that catches signals is more likely a server than the trainer.
+    return any(listener.is_python or not _runs_python(member) for listener in reached)
 
 
 def _runs_python(member: Member) -> bool:
