@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+from functools import partial
 from typing import Any, Callable
 
 import keras
@@ -29,9 +30,14 @@ class PreemptionCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         fit = Fit.in_progress()
+        fit.once_begun(partial(self._start, fit))
+
+    def _start(self, fit: Fit) -> None:
         if reason := fit.why_inexact():
             logger.warning("This run will not resume exactly: %s", reason)
-        fit.once_begun(Run(fit, self._options, self._reread_earlier_epochs).start)
+        run = Run(fit, self._options, self._reread_earlier_epochs)
+        run.prepare()
+        run.start()
 
 
 class _Hook(keras.callbacks.Callback):
@@ -42,14 +48,23 @@ class _Hook(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         try:
             fit = Fit.in_progress()
-            reason = fit.why_apart() or fit.why_inexact()
+        except MusterError as error:
+            stand_aside(str(error))
+        else:
+            fit.once_begun(partial(self._start, fit))
+
+    def _start(self, fit: Fit) -> None:
+        run = Run(fit, Options.for_hook())
+        try:
+            if not (reason := fit.why_left_alone() or fit.why_inexact()):
+                run.prepare()
         except Exception as error:
-            reason = str(error) if isinstance(error, MusterError) else f"its fit() is unusual ({error!r})"
+            reason = f"its model, data or callbacks are of an unknown kind ({error!r})"
         if reason:
             stand_aside(reason)
         else:
-            self.run = Run(fit, Options.for_hook())
-            fit.once_begun(self.run.start)
+            self.run = run
+            run.start()
 
 
 def hooked(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ ARGUMENTS = ("epochs", "batch_size", "steps_per_epoch", "shuffle", "validation_s
 _generators_used: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def settings(fit: Fit, notes: dict[str, Any]) -> dict[str, Any]:
+def settings(fit: Fit) -> dict[str, Any]:
     found = {name: fit.arguments.get(name) for name in ARGUMENTS}
     found["steps_per_execution"] = fit.batches_a_step
     if isinstance(optimizer := fit.model.optimizer, keras.optimizers.Optimizer):
@@ -29,14 +29,19 @@ def settings(fit: Fit, notes: dict[str, Any]) -> dict[str, Any]:
         found["optimizer"] = type(optimizer).__name__
         rate = getattr(optimizer, "_learning_rate", None)
         if isinstance(rate, KerasVariable):
-            now = float(f"{float(keras.ops.convert_to_numpy(rate)):.6g}")
-            # A script may load a model that it saved itself, whose rate has been lowered since.
-            first = notes.setdefault("learning_rate", now)
-            found["learning_rate"] = first if int(optimizer.iterations) else now
+            found["learning_rate"] = float(f"{float(keras.ops.convert_to_numpy(rate)):.6g}")
         elif rate is not None:
             found["learning_rate"] = _schedule(rate)
     plain: dict[str, Any] = json.loads(json.dumps(found, default=_plain))
     return plain
+
+
+def as_first_given(settings: dict[str, Any], fit: Fit, notes: dict[str, Any]) -> dict[str, Any]:
+    """A script may have loaded a model that it saved itself, whose rate has been lowered since."""
+    if not isinstance(rate := settings.get("learning_rate"), float):
+        return settings
+    first = notes.setdefault("learning_rate", rate)
+    return {**settings, "learning_rate": first} if int(fit.model.optimizer.iterations) else settings
 
 
 def data(fit: Fit) -> dict[str, str | None]:

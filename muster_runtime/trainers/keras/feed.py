@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
+from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator
 
 import keras
@@ -33,8 +34,8 @@ class Journal:
 
 
 class Feed:
-    def __init__(self, data: Any, epoch_iterator: Any, journal: Journal) -> None:
-        self.journal = journal
+    def __init__(self, data: Any, epoch_iterator: Any) -> None:
+        self.journal = Journal()
         self.replaying = False
         self.parts = Parts(data)
         self._epoch_iterator = epoch_iterator
@@ -48,6 +49,7 @@ class Feed:
         self._known: dict[bytes, bytes] = {}
         self._contents: dict[str, str | None] | None = None
         self._length: int | None = None
+        self._opened = 0
 
     @property
     def reads_ahead(self) -> bool:
@@ -110,6 +112,15 @@ class Feed:
         if self._contents is not None and self._contents != self.parts.contents():
             self.journal.changed_by_reading = True
 
+    def save_iterator(self, path: Path) -> None:
+        """Spares a replay the whole of a stream that runs through all epochs, where TensorFlow can."""
+        if self._on_tensorflow and self._pipeline and not self.whole_passes and self._opened == 1:
+            self._pipeline.save_iterator(self._epoch_iterator._current_iterator, path)
+
+    def restore_iterator(self, path: Path) -> None:
+        assert self._pipeline
+        self._pipeline.restore_iterator(self._epoch_iterator._current_iterator, path)
+
     def skimming(self) -> ContextManager[Any]:
         """Where that leaves the data as reading would, passes that are opened meanwhile hold blanks."""
         stack = ExitStack()
@@ -140,6 +151,7 @@ class Feed:
 
     def _open(self) -> Iterator[Any]:
         self._mark()
+        self._opened += 1
         return iter(self._source())
 
     def _open_blank(self) -> Iterator[Any]:

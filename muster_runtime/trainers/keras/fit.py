@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
+import traceback
 from itertools import islice
 from typing import Any, Callable
 
@@ -13,6 +14,7 @@ import keras
 from muster_runtime.environment import number_from_environment
 from muster_runtime.errors import MusterError
 from muster_runtime.trainers.keras.pipelines import Pipeline
+from muster_runtime.trainers.keras.places import find_places
 
 OLDEST = (3, 6)
 LOCALS = {"self", "x", "y", "validation_data", "callbacks", "epoch_iterator", "epochs", "initial_epoch"}
@@ -73,7 +75,10 @@ class Fit:
                 return int(distributed.get_world_size())
         return 1
 
-    def why_apart(self) -> str | None:
+    def why_left_alone(self) -> str | None:
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        if any(name.startswith("keras_tuner.") for name in callers):
+            return "KerasTuner keeps track of its own trials"
         if self.processes < (replicas := number_from_environment("MUSTER_TRAINERS", int, 1)):
             return f"the job has {replicas} replicas, and Keras trains on each by itself"
         return None
@@ -82,8 +87,12 @@ class Fit:
         distribution = keras.distribution.distribution()
         if self.processes > 1 and isinstance(distribution, keras.distribution.ModelParallel):
             return "its weights are divided among processes"
-        pipeline = Pipeline.of(self.arguments["x"])
-        return pipeline.why_unrepeatable() if pipeline else None
+        if not (pipeline := Pipeline.of(self.arguments["x"])):
+            return None
+        for name, place in find_places(self.model, self.callbacks.callbacks).items():
+            if (other := Pipeline.of(place.value)) and pipeline.shares_a_shuffle_with(other):
+                return f"a callback reads the shuffled training data ({name}), which changes their order"
+        return pipeline.why_unrepeatable()
 
     def once_begun(self, function: Callable[[], None]) -> None:
         """From within `on_train_begin`, calls `function` when every callback has had its own."""

@@ -1,8 +1,9 @@
-"""What can be told of a `tf.data.Dataset` from how it was built, without reading it."""
+"""What a `tf.data.Dataset` allows, going by how it was built."""
 
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 from typing import Any, Iterator
 
 from muster_runtime.trainers.fingerprint import SAMPLES
@@ -14,13 +15,14 @@ ONE_PASS = {
     *("Shuffle", "Skip", "Take", "Unbatch", "Zip"),
 }
 SEED_SIZE = 4
+IGNORE_EXTERNAL_STATE = 1
 
 
 class Pipeline:
     def __init__(self, dataset: Any) -> None:
         self._stages = list(_stages(dataset))
         self._functions = [each.function for stage in self._stages for each in stage._functions()]
-        self._operations = {name for function in self._functions for name in _operations(function.graph)}
+        self._operations = {node.op for function in self._functions for node in _nodes(function.graph)}
 
     @classmethod
     def of(cls, data: Any) -> Pipeline | None:
@@ -47,10 +49,39 @@ class Pipeline:
     @property
     def seed_variables(self) -> list[Any]:
         """The state of the random layers and generators that its functions use."""
-        variables = (variable for function in self._functions for variable in function.variables)
-        return [
-            each for each in variables if each.dtype.is_integer and each.shape.num_elements() <= SEED_SIZE
-        ]
+        return [variable for function in self._functions for variable in _seed_variables(function)]
+
+    def shares_a_shuffle_with(self, other: Pipeline) -> bool:
+        """If so, each pass over the one changes the order of the other's next."""
+        reshuffling = {
+            id(stage) for stage in self._stages if getattr(stage, "_reshuffle_each_iteration", False)
+        }
+        return any(id(stage) in reshuffling for stage in other._stages)
+
+    def save_iterator(self, iterator: Any, path: Path) -> None:
+        """Writes nothing unless the iterator's state is all that decides what comes next."""
+        tf = sys.modules["tensorflow"]
+        if (
+            not hasattr(iterator, "_iterator_resource")
+            or self.calls_python
+            or self.caches
+            or self._draws_in_order
+        ):
+            return
+        try:
+            state = tf.raw_ops.SerializeIterator(
+                resource_handle=iterator._iterator_resource, external_state_policy=IGNORE_EXTERNAL_STATE
+            )
+        except tf.errors.OpError:  # not every kind of stage can be saved
+            return
+        tf.raw_ops.SaveV2(prefix=str(path), tensor_names=["state"], shape_and_slices=[""], tensors=[state])
+
+    def restore_iterator(self, iterator: Any, path: Path) -> None:
+        tf = sys.modules["tensorflow"]
+        [state] = tf.raw_ops.RestoreV2(
+            prefix=str(path), tensor_names=["state"], shape_and_slices=[""], dtypes=[tf.variant]
+        )
+        tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=state)
 
     def why_unrepeatable(self) -> str | None:
         if any(_is_unseeded(stage) for stage in self._stages) or any(map(_seeds_nothing, self._functions)):
@@ -67,6 +98,15 @@ class Pipeline:
         values = [getattr(stage, name, None) for stage in self._stages for name in names]
         tensors = [each for value in values for each in (value if isinstance(value, list) else [value])]
         return [sample_of(tensor) for tensor in tensors if hasattr(tensor, "numpy")]
+
+    @property
+    def _draws_in_order(self) -> bool:
+        """Whether its functions draw seeded numbers. Parallel calls race for theirs, and so never repeat."""
+        in_order = (stage for stage in self._stages if not _kind(stage).startswith("Parallel"))
+        functions = [each.function for stage in in_order for each in stage._functions()]
+        return any(
+            _seed_variables(function) or any(map(_has_seed, _nodes(function.graph))) for function in functions
+        )
 
     @property
     def _shuffles_within(self) -> bool:
@@ -93,10 +133,21 @@ def _kind(stage: Any) -> str:
     return type(stage).__name__.lstrip("_").partition("Dataset")[0]
 
 
-def _operations(graph: Any) -> set[str]:
+def _seed_variables(function: Any) -> list[Any]:
+    integers = (
+        each for each in function.variables if each.dtype.is_integer and each.shape.is_fully_defined()
+    )
+    return [each for each in integers if each.shape.num_elements() <= SEED_SIZE]
+
+
+def _has_seed(node: Any) -> bool:
+    return any(name in node.attr and node.attr[name].i for name in ("seed", "seed2"))
+
+
+def _nodes(graph: Any) -> list[Any]:
     definition = graph.as_graph_def()
     called = (node for function in definition.library.function for node in function.node_def)
-    return {node.op for node in (*definition.node, *called)}
+    return [*definition.node, *called]
 
 
 def _is_unseeded(stage: Any) -> bool:

@@ -16,7 +16,13 @@ from muster_runtime.errors import CheckpointError
 from muster_runtime.trainers.keras import randomness, variables
 from muster_runtime.trainers.keras.fit import EVENTS
 from muster_runtime.trainers.keras.places import Place
-from muster_runtime.trainers.keras.snapshot import AFTER_STEP, BEFORE_EVALUATION, FINISHED, Snapshot
+from muster_runtime.trainers.keras.snapshot import (
+    AFTER_STEP,
+    BEFORE_EPOCH_END,
+    BEFORE_EVALUATION,
+    FINISHED,
+    Snapshot,
+)
 from muster_runtime.trainers.overrides import overridden
 
 if TYPE_CHECKING:
@@ -37,7 +43,8 @@ class Replay:
         fit, events = self._fit, {name: getattr(self, name) for name in EVENTS}
         self._until_resumed.enter_context(overridden(fit.callbacks, **events))
         self._until_resumed.enter_context(overridden(fit.model, _initial_epoch=_Epoch(first_epoch)))
-        self._idle.enter_context(overridden(fit.model, train_function=fit.idle_step, get_metrics_result=dict))
+        idle_step = (lambda _iterator: {}) if saved.iterator else fit.idle_step
+        self._idle.enter_context(overridden(fit.model, train_function=idle_step, get_metrics_result=dict))
         run.set_replaying(True)
 
     def close(self) -> None:
@@ -75,6 +82,8 @@ class Replay:
             raise CheckpointError(f"epoch {self._epoch + 1} has more batches than it had")
         self._step_taken = True
         self._restore_variables()
+        if self._saved.iterator:
+            self._run.training.restore_iterator(self._saved.iterator)
         if isinstance(logs, dict) and self._saved.logs is not None:
             logs.update(self._saved.logs)  # which are the epoch's too, if train_step keeps no metrics
         self._model.stop_training = self._position.stopped_in_step
@@ -101,7 +110,10 @@ class Replay:
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if epoch >= self._step_epoch:
             self._check_step_taken()
-        if epoch == self._position.epoch:
+        if (self._position.moment, self._position.epoch) == (BEFORE_EPOCH_END, epoch):
+            self._resume()
+            self._fit.callbacks.on_epoch_end(epoch, logs)
+        elif epoch == self._position.epoch:
             self._model.stop_training = self._saved.stopped
 
     def on_train_end(self, logs: Any = None) -> None:

@@ -17,12 +17,22 @@ from muster_runtime.trainers.keras.feed import Feed, Journal
 from muster_runtime.trainers.keras.fit import EVENTS, Fit
 from muster_runtime.trainers.keras.replay import Replay
 from muster_runtime.trainers.keras.script_state import ScriptState
-from muster_runtime.trainers.keras.snapshot import AFTER_STEP, BEFORE_EVALUATION, FINISHED, Position, Snapshot
+from muster_runtime.trainers.keras.snapshot import (
+    AFTER_STEP,
+    BEFORE_EPOCH_END,
+    BEFORE_EVALUATION,
+    FINISHED,
+    Position,
+    Snapshot,
+    iterator_path,
+)
 from muster_runtime.trainers.overrides import overridden
 from muster_runtime.trainers.session import Options, Session
 
 # Reading a step's logs waits for the device.
 SECONDS_BETWEEN_METRICS = 5
+# Up to here, reading a tf.data stream again is likely cheaper than saving its shuffle buffer.
+BATCHES_TO_REREAD = 5000
 
 
 class Run:
@@ -49,6 +59,14 @@ class Run:
         self._logs: Any = None
         self._metrics_due = 0.0
 
+    def prepare(self) -> None:
+        """Looks the script over, and changes nothing."""
+        fit = self.fit
+        self.script = ScriptState(fit.model, fit.callbacks.callbacks)
+        self.training = self._feeds["training"] = Feed(fit.arguments["x"], fit.epoch_iterator)
+        self._settings, self._data = declaration.settings(fit), declaration.data(fit)
+        self._train_function = fit.model.train_function
+
     def start(self) -> None:
         if not (session := self._options.start(self._save)):
             return
@@ -59,24 +77,21 @@ class Run:
         first_epoch = saved.position.first_epoch if saved else None
         self._position.first_epoch = first_epoch = fit.initial_epoch if first_epoch is None else first_epoch
         session.declare(
-            settings=declaration.settings(fit, session.notes),
-            data=declaration.data(fit),
+            settings=declaration.as_first_given(self._settings, fit, session.notes),
+            data=self._data,
             total_steps=declaration.total_steps(fit, first_epoch),
             sizes=[session.notes.setdefault("size", handler.world_size)] if session.fixed_batch else None,
             size_reason="Keras's fit would take other batches at another size",
         )
 
         self._journals = saved.journals if saved else {}
-        self._train_function = fit.model.train_function
-        self.script = ScriptState(fit.model, fit.callbacks.callbacks)
-        self.training = self._new_feed("training", fit.arguments["x"], fit.epoch_iterator)
+        self.training.journal = self._journals.setdefault("training", self.training.journal)
         self.training.seed_shuffling(session.notes.setdefault("shuffle_seed", randbits(63)))
         self.training.watch(self._until_end, scripts_generators=self.training.rests_between_epochs)
         self._until_end.enter_context(
             overridden(fit.callbacks, **{name: getattr(self, name) for name in EVENTS})
         )
         if saved and saved.position.step:
-            session.pause()
             skip = fit.epoch_iterator.steps_per_epoch and not self._reread_earlier_epochs
             start = saved.position.step[0] if skip else min(first_epoch, saved.position.step[0])
             self._until_end.callback(Replay(self, saved, start).close)
@@ -132,7 +147,11 @@ class Run:
         self.tell("on_test_end", logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._session.pause()
+        if self.fit.arguments["validation_data"] is None:  # then it is callbacks that evaluate, if any do
+            self._position.moment = BEFORE_EPOCH_END
+            if self._options.hooked:
+                self._session.save_before_evaluation()
+            self._session.pause()
         self.tell("on_epoch_end", epoch, logs)
         self._record(logs)
 
@@ -155,7 +174,8 @@ class Run:
         if not (feed := self._feeds.get("validation")):
             fit = self.fit
             data = keras.utils.unpack_x_y_sample_weight(fit.arguments["validation_data"])[0]
-            feed = self._new_feed("validation", data, fit.model._eval_epoch_iterator)
+            feed = self._feeds["validation"] = Feed(data, fit.model._eval_epoch_iterator)
+            feed.journal = self._journals.setdefault("validation", feed.journal)
             feed.replaying = self.training.replaying
             feed.watch(self._until_end, scripts_generators=self.training.rests_between_epochs)
             feed.begin_epoch(self._position.epoch)
@@ -177,18 +197,17 @@ class Run:
     def last_epoch_logs(self) -> dict[str, Any]:
         return {name: values[-1] for name, values in getattr(self.fit.model.history, "history", {}).items()}
 
-    def _new_feed(self, role: str, data: Any, epoch_iterator: Any) -> Feed:
-        self._feeds[role] = Feed(data, epoch_iterator, self._journals.setdefault(role, Journal()))
-        return self._feeds[role]
-
     def _record(self, logs: Any) -> None:
-        numbers = {name: each for name, each in _as_arrays(logs).items() if each.dtype.kind in "fiu"}
-        self._session.record_metrics({name: each.item() for name, each in numbers.items() if each.size == 1})
+        if isinstance(logs, dict):
+            self._session.record_metrics(logs)
 
     def _save(self, directory: Path) -> None:
         model = self.fit.model
         self.fit.settle()
         self.training.note_changes()
+        rank = self._session.handler.rank
+        if self._session.handler.total_runs * self.fit.batches_a_step >= BATCHES_TO_REREAD:
+            self.training.save_iterator(iterator_path(directory, rank))
         Snapshot(
             position=self._position,
             stopped=model.stop_training,
@@ -198,7 +217,7 @@ class Run:
             recompiled=model.train_function is not self._train_function,
             generators=randomness.capture(randomness.global_generators()),
             journals=self._journals,
-        ).write(directory, self._session.handler.rank)
+        ).write(directory, rank)
 
 
 def _as_arrays(logs: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import csv
 import hashlib
 import io
+import os
 import pickle
 from collections import deque
 from dataclasses import dataclass, field
@@ -147,14 +148,15 @@ def _refill(target: Any, value: Any) -> bool:
 
 def _read(file: Any) -> bytes | None:
     """What a log that is open for writing holds so far."""
-    if not isinstance(file, io.IOBase) or file.closed or not file.writable():
+    if not isinstance(file, (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)) or file.closed:
         return None
-    name = getattr(file, "name", None)
-    if not isinstance(name, (str, Path)) or not isinstance(getattr(file, "mode", None), str):
+    raw = getattr(getattr(file, "buffer", file), "raw", None)  # a compressed file has none
+    if not (isinstance(raw, io.FileIO) and raw.writable() and isinstance(raw.name, (str, Path))):
         return None
     file.flush()
-    path = Path(name)
-    return path.read_bytes() if path.is_file() and path.stat().st_size <= LARGE_FILE else None
+    path, opened = Path(raw.name), os.fstat(raw.fileno())
+    still_there = path.is_file() and os.path.samestat(path.stat(), opened)
+    return path.read_bytes() if still_there and opened.st_size <= LARGE_FILE else None
 
 
 def _rewrite(place: Place, content: bytes) -> None:

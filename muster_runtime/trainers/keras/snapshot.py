@@ -14,7 +14,10 @@ from muster_runtime.trainers.keras.script_state import Changes
 from muster_runtime.trainers.keras.variables import MODEL, Values
 
 # The moments at which a run saves.
-AFTER_STEP, BEFORE_EVALUATION, FINISHED = "after a step", "before an evaluation", "finished"
+AFTER_STEP = "after a step"
+BEFORE_EVALUATION = "before an evaluation"
+BEFORE_EPOCH_END = "before an epoch's end"
+FINISHED = "finished"
 
 
 @dataclass
@@ -30,7 +33,9 @@ class Position:
 
 @dataclass
 class Snapshot:
-    """recompiled: whether a callback has had the train function made anew."""
+    """recompiled: whether a callback has had the train function made anew.
+    iterator: where the state of the training data's iterator lies, if that was saved.
+    """
 
     position: Position
     stopped: bool
@@ -41,6 +46,7 @@ class Snapshot:
     generators: States = field(default_factory=dict)
     journals: dict[str, Journal] = field(default_factory=dict)
     torch_random: Any = None
+    iterator: Path | None = None
 
     def write(self, directory: Path, rank: int) -> None:
         with _path(directory, rank).open("wb") as file:
@@ -51,7 +57,15 @@ class Snapshot:
         path = _path(directory, rank)
         with (path if path.exists() else _path(directory, 0)).open("rb") as file:
             saved = _Reader(file).load()
-        return saved if isinstance(saved, Snapshot) else _from_first_format(saved)
+        if not isinstance(saved, Snapshot):
+            return _from_first_format(saved)
+        iterator = iterator_path(directory, rank)
+        saved.iterator = iterator if iterator.with_suffix(".index").exists() else None
+        return saved
+
+
+def iterator_path(directory: Path, rank: int) -> Path:
+    return directory / f"iterator-{rank}"
 
 
 def _path(directory: Path, rank: int) -> Path:

@@ -7,7 +7,7 @@ import numpy as np
 
 SAMPLES, BATCH = 42, 12
 STEPS_AN_EPOCH = 4
-samples_read = []
+samples_read, batches_made = [], []
 
 
 def arrays(x, y):
@@ -62,6 +62,22 @@ def repeated(x, y):
         "validation_data": shuffled(x, y).repeat().batch(5),
         "validation_steps": 2,
     }
+
+
+def repeated_and_counted(x, y):
+    """Its variable tells how many batches were made."""
+    import tensorflow as tf
+
+    def count(x, y):
+        batches_made[0].assign_add(1.0)
+        return x, y
+
+    batches_made.append(tf.Variable(0.0))
+    return repeated(x, y) | {"x": shuffled(x, y).repeat().batch(BATCH).map(count)}
+
+
+def arrays_alone(x, y):
+    return {"x": x, "y": y, "batch_size": BATCH}
 
 
 def unknown_length(x, y):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from importlib import import_module
 from pathlib import Path
 
 import keras
@@ -14,6 +15,8 @@ from tests.runtime.trainers import keras_data
 OPTIONS = json.loads(os.environ["OPTIONS"])
 if os.environ.get("MUSTER_HOOKS") == "on":
     hooks.install()  # as sitecustomize does in a process that was not forked
+if "batches_to_reread" in OPTIONS:
+    import_module("muster_runtime.trainers.keras.run").BATCHES_TO_REREAD = OPTIONS["batches_to_reread"]
 os.chdir(OPTIONS["folder"])
 keras.config.disable_traceback_filtering()
 
@@ -45,6 +48,7 @@ class Narrator(keras.callbacks.Callback):
         reach(f"evaluation {self.steps}")
 
     def on_epoch_end(self, epoch, logs):
+        reach(f"end of epoch {epoch + 1}")
         say("epoch", epoch=epoch, logs=logs)
 
 
@@ -94,26 +98,35 @@ class Rivals(keras.Model):
         return {"loss": loss, "other": loss}
 
 
+def peeking_at(batches):
+    return keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: next(iter(batches)))
+
+
 def compile_model(rate):
     optimizer = keras.optimizers.Adam(rate, **OPTIONS.get("optimizer", {}))
     # Tracing would take most of each attempt, so only some tests ask for it.
-    settings = {"run_eagerly": True} | OPTIONS.get("compile", {})
-    model.compile(optimizer, lambda y, out: steepness * (y - out) ** 2, metrics=["mae"], **settings)
+    settings = {"run_eagerly": True, "metrics": ["mae"]} | OPTIONS.get("compile", {})
+    model.compile(optimizer, lambda y, out: steepness * (y - out) ** 2, **settings)
 
 
 def fit(epochs, **arguments):
+    monitor = "loss" if data.keys() == {"x", "y", "batch_size"} else "val_loss"
     callbacks = [
         narrator,
         keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
-        keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=100, factor=0.5),
-        keras.callbacks.ModelCheckpoint("best.weights.h5", save_best_only=True, save_weights_only=True),
+        keras.callbacks.ReduceLROnPlateau(monitor, patience=2, min_delta=100, factor=0.5),
+        keras.callbacks.ModelCheckpoint(
+            "best.weights.h5", monitor, save_best_only=True, save_weights_only=True
+        ),
         keras.callbacks.CSVLogger("log.csv", append=bool(histories)),
-        keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: losses.append(logs["loss"])),
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: losses.append(logs.get("loss"))),
     ]
     if OPTIONS.get("stop_early"):
         callbacks.append(keras.callbacks.EarlyStopping(min_delta=100, patience=3, restore_best_weights=True))
     if OPTIONS.get("average"):
         callbacks.append(Averaging(steepness))
+    if OPTIONS.get("peek"):
+        callbacks.append(peeking_at(data["x"]))
     if OPTIONS.get("back_up"):
         callbacks.append(keras.callbacks.BackupAndRestore("backup"))
     history = model.fit(**data, epochs=epochs, callbacks=callbacks, verbose=2, **arguments)
@@ -123,11 +136,17 @@ def fit(epochs, **arguments):
 
 if OPTIONS.get("seeded", True):
     keras.utils.set_random_seed(0)
+if OPTIONS.get("mirrored"):
+    import tensorflow as tf
+
+    halves = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+    tf.distribute.experimental_set_strategy(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]))
 x = np.random.normal(size=(keras_data.SAMPLES, 4)).astype("float32") + OPTIONS.get("shift", 0)
 data = getattr(keras_data, OPTIONS.get("data", "arrays"))(x, np.sin(x.sum(axis=1, keepdims=True)))
 steepness = keras.Variable(1.0, trainable=False) if OPTIONS.get("average") else 1
 narrator, losses, histories = Narrator(), [], []
-layers = [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
+layers = [keras.layers.Dense(8, use_bias=False), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
 model = Rivals() if OPTIONS.get("rivals") else keras.Sequential([*layers, keras.layers.Dense(1)])
 if OPTIONS.get("back_up"):
     model.build((None, 4))
@@ -144,6 +163,11 @@ if OPTIONS.get("fine_tune"):
 elif OPTIONS.get("loop"):
     for _ in range(epochs):
         fit(1)
+elif OPTIONS.get("resume_itself") and Path("log.csv").exists():
+    model.build((None, 4))
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights("best.weights.h5")
+    fit(epochs, initial_epoch=len(Path("log.csv").read_text().splitlines()) - 1)
 else:
     fit(epochs)
 
@@ -151,4 +175,4 @@ last = weights_of(model)
 model.load_weights("best.weights.h5")
 files = {path.name: path.read_text() for path in (Path("log.csv"), Path("epochs.txt")) if path.exists()}
 say("done", last=last, best=weights_of(model), histories=histories, losses=losses, files=files)
-say("read", samples=len(keras_data.samples_read))
+say("read", samples=len(keras_data.samples_read), batches=sum(map(float, keras_data.batches_made)))

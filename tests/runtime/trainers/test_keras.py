@@ -175,15 +175,19 @@ def test_with_several_batches_an_execution(script, backend, data):
 @pytest.mark.parametrize(
     "options",
     [
-        {"rivals": True, "data": "cached"},
+        {"rivals": True, "data": "cached", "compile": {"metrics": None}},
         {"back_up": True},
+        {"resume_itself": True},
+        {"mirrored": True, "data": "cached", "compile": {"run_eagerly": False}},
         {"average": True, "optimizer": {"gradient_accumulation_steps": 3}, "compile": {"run_eagerly": False}},
     ],
-    ids=["own optimizers", "own backups", "traced"],
+    ids=["own optimizers", "own backups", "own initial_epoch", "mirrored", "traced"],
 )
 def test_other_ways_to_train(script, options):
     run = script("tensorflow", **options)
-    assert run.through("step 12") == run.undisturbed()
+    [done], [expected] = run.through("step 12")["done"], run.undisturbed()["done"]
+    # A function that is traced on another batch may round otherwise.
+    assert done["last"] + done["losses"] == pytest.approx(expected["last"] + expected["losses"], abs=1e-5)
 
 
 def test_it_does_not_read_the_finished_epochs_of_a_dataset_again(script):
@@ -191,6 +195,18 @@ def test_it_does_not_read_the_finished_epochs_of_a_dataset_again(script):
     run.attempt(42, notice_at="step 30")
     # Keras looks at a few batches to build the model. The last epoch and its evaluation read 42 each.
     assert run.attempt().events("read")[0]["samples"] < 4 * 42
+
+
+def test_it_does_not_read_a_long_stream_again(script):
+    run = script("tensorflow", data="repeated_and_counted", epochs=8, batches_to_reread=10)
+    assert run.through("step 30") == run.undisturbed()
+    assert run.attempts[-1].events("read")[0]["batches"] < 15
+
+
+def test_without_validation_a_kill_in_the_callbacks_of_an_epochs_end_loses_nothing(script):
+    run = script("old", data="arrays_alone", epochs=2)
+    run.attempt(-signal.SIGKILL, die_at="end of epoch 1")
+    assert run.through() == run.undisturbed()
 
 
 @pytest.mark.parametrize(("change", "word"), [({"rate": 0.5}, "learning_rate"), ({"shift": 3}, "train")])
@@ -210,14 +226,17 @@ def test_it_reports_its_total_its_metrics_and_its_only_size(script):
 
 
 @pytest.mark.parametrize(
-    ("backend", "data", "env", "reason"),
+    ("backend", "options", "env", "reason"),
     [
-        ("tensorflow", "in_any_order", {}, "has deterministic=False"),
-        pytest.param("tensorflow", "shuffled_in_parts", {}, "shuffles without a seed", marks=thorough),
-        ("old", "arrays", {"MUSTER_TRAINERS": "2"}, "Keras trains on each by itself"),
+        ("tensorflow", {"data": "in_any_order"}, {}, "has deterministic=False"),
+        pytest.param(
+            "tensorflow", {"data": "shuffled_in_parts"}, {}, "shuffles without a seed", marks=thorough
+        ),
+        pytest.param("tensorflow", {"data": "cached", "peek": True}, {}, "a callback reads", marks=thorough),
+        ("old", {}, {"MUSTER_TRAINERS": "2"}, "Keras trains on each by itself"),
     ],
 )
-def test_what_it_cannot_resume_exactly_it_declines_and_lets_train(script, job, backend, data, env, reason):
-    process = script(backend, data=data, seeded=False, epochs=1).attempt(env=env)
+def test_what_it_cannot_resume_exactly_it_declines_and_lets_train(script, job, backend, options, env, reason):
+    process = script(backend, seeded=False, epochs=1, **options).attempt(env=env)
     assert reason in process.errors
     assert (len(process.events("step")), job.committed_steps()) == (4, [])
