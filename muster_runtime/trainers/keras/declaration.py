@@ -36,12 +36,8 @@ def settings(fit: Fit) -> dict[str, Any]:
     return plain
 
 
-def as_first_given(settings: dict[str, Any], fit: Fit, notes: dict[str, Any]) -> dict[str, Any]:
-    """A script may have loaded a model that it saved itself, whose rate has been lowered since."""
-    if not isinstance(rate := settings.get("learning_rate"), float):
-        return settings
-    first = notes.setdefault("learning_rate", rate)
-    return {**settings, "learning_rate": first} if int(fit.model.optimizer.iterations) else settings
+def has_trained(fit: Fit) -> bool:
+    return bool(keras.ops.convert_to_numpy(getattr(fit.model.optimizer, "iterations", 0)))
 
 
 def data(fit: Fit) -> dict[str, str | None]:

@@ -65,6 +65,7 @@ class Run:
         self.script = ScriptState(fit.model, fit.callbacks.callbacks)
         self.training = self._feeds["training"] = Feed(fit.arguments["x"], fit.epoch_iterator)
         self._settings, self._data = declaration.settings(fit), declaration.data(fit)
+        self._has_trained = declaration.has_trained(fit)
         self._train_function = fit.model.train_function
 
     def start(self) -> None:
@@ -76,8 +77,12 @@ class Run:
         # A script that resumes by itself gives a later epoch now.
         first_epoch = saved.position.first_epoch if saved else None
         self._position.first_epoch = first_epoch = fit.initial_epoch if first_epoch is None else first_epoch
+        if isinstance(rate := self._settings.get("learning_rate"), float):
+            first_rate = session.notes.setdefault("learning_rate", rate)
+            if self._has_trained:  # the script may have loaded its own model, with a rate lowered since
+                self._settings["learning_rate"] = first_rate
         session.declare(
-            settings=declaration.as_first_given(self._settings, fit, session.notes),
+            settings=self._settings,
             data=self._data,
             total_steps=declaration.total_steps(fit, first_epoch),
             sizes=[session.notes.setdefault("size", handler.world_size)] if session.fixed_batch else None,

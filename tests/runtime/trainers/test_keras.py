@@ -104,6 +104,7 @@ DATA = [
     *((backend, data) for backend in ("tensorflow", "jax", "torch") for data in IN_TENSORFLOW),
     *((backend, "data_loader") for backend in ("torch", "old")),
 ]
+DATA.remove(("old", "py_dataset_with_workers"))  # on which Keras 3.6 hangs by itself
 
 
 @pytest.mark.parametrize(
