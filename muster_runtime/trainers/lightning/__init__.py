@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from muster_runtime.errors import MusterError
 from muster_runtime.trainers.lightning.fit import Fit
-from muster_runtime.trainers.lightning.package import obstacle
+from muster_runtime.trainers.lightning.package import obstacle, why_unsupported
 from muster_runtime.trainers.lightning.spawning import for_spawned_ranks, relaying_notices, spawns
 from muster_runtime.trainers.overrides import overridden
 from muster_runtime.trainers.session import Options, stand_aside
@@ -36,7 +36,7 @@ class PreemptionCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or Fit.is_serving(trainer) or not Fit.is_for(trainer):
             return
-        if reason := obstacle(trainer):
+        if reason := why_unsupported(trainer) or obstacle(trainer):
             raise MusterError(f"this run cannot be made preemptible: {reason}")
         self._fit = Fit(trainer)
         self._fit.start(self.options)
@@ -56,6 +56,9 @@ class PreemptionCallback(Callback):
 
 def hooked(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls `fit` for a script that may have no line of ours."""
+    if reason := why_unsupported(trainer):
+        stand_aside(reason)
+        return original(trainer, *args, **kwargs)
     in_rank: Callable[..., Any] = partial(_fit_in_rank, trainer, Options.for_hook())
     with ExitStack() as stack:
         if spawns(trainer):

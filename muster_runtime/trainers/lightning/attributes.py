@@ -64,15 +64,20 @@ class Attributes:
 
     def changes(self) -> Values:
         """The values themselves, so pickle them before training goes on."""
-        values = {}
+        values: Values = {}
         for holder in self._holders.values():
-            for name, value in _candidates(holder):
-                key = holder.name, name
-                same = key in self._outlines and self._outlines[key] == _outline(value)
-                if (key in self._changed or not same) and _is_plain(value):
-                    self._changed.add(key)
-                    values[key] = _GeneratorState.of(value) if _is_generator(value) else value
+            changed = {
+                name: value for name, value in _candidates(holder) if self._has_changed(holder, name, value)
+            }
+            for name in _savable(holder, changed):
+                self._changed.add((holder.name, name))
+                value = changed[name]
+                values[holder.name, name] = _GeneratorState.of(value) if _is_generator(value) else value
         return values
+
+    def _has_changed(self, holder: Holder, name: str, value: Any) -> bool:
+        key = holder.name, name
+        return key in self._changed or key not in self._outlines or self._outlines[key] != _outline(value)
 
     def restore(self, values: Values) -> None:
         for (owner, name), value in values.items():
@@ -105,11 +110,25 @@ def _is_helper(kind: type) -> bool:
     )
 
 
-def _candidates(holder: Holder) -> Iterator[tuple[str, Any]]:
-    for name, value in holder.attributes.items():
-        small = isinstance(value, SCALARS) or _is_generator(value)
-        if name not in BOOKKEEPING and (small or not holder.small_only):
-            yield name, value
+def is_small(value: Any) -> bool:
+    return isinstance(value, (*SCALARS, _GeneratorState)) or _is_generator(value)
+
+
+def _candidates(holder: Holder) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in list(holder.attributes.items()) if name not in BOOKKEEPING]
+
+
+def _savable(holder: Holder, changed: dict[str, Any]) -> list[str]:
+    """Beside something that cannot be saved, such as an open file, a flag may say that it has been made."""
+    names = [
+        name
+        for name, value in changed.items()
+        if _is_generator(value) or ((is_small(value) or not holder.small_only) and _is_plain(value))
+    ]
+    if len(names) == len(changed):
+        return names
+    flags = SCALARS if holder.small_only else bool
+    return [name for name in names if name == "training" or not isinstance(changed[name], flags)]
 
 
 class _GeneratorState(NamedTuple):
@@ -153,7 +172,7 @@ def _is_plain(value: Any, depth: int = 6) -> bool:
         items = [*value, *value.values()] if isinstance(value, dict) else value
         return known and depth > 0 and all(_is_plain(item, depth - 1) for item in items)
     number = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
-    return type(value) in (*SCALARS, torch.Tensor) or number or _is_array(value) or _is_generator(value)
+    return type(value) in (*SCALARS, torch.Tensor) or number or _is_array(value)
 
 
 class _Same:

@@ -81,6 +81,8 @@ class Batching:
             self._session.go_back("its ranks have different data")
 
     def watch_first_batch(self) -> None:
+        if self._trainer.accumulate_grad_batches == 1:
+            return  # it has no batches for more ranks to share
         sampler = getattr(self._trainer.fit_loop._combined_loader.flattened[0], "sampler", None)
         generator = getattr(sampler, "generator", None)
         self._first_batch = sizes.FirstBatch(
@@ -91,7 +93,10 @@ class Batching:
         """Made once for a run, and kept in its notes."""
         notes = self._session.notes
         if "plan" not in notes:
-            allowed, reason = self._sizes()
+            try:
+                allowed, reason = self._sizes()
+            except Exception as error:  # a model may be anything, and must train all the same
+                allowed, reason = [self._trainer.world_size], f"its model could not be examined ({error!r})"
             notes["plan"] = {
                 "size": self._trainer.world_size,
                 "ddp": is_built_in(self._trainer.strategy, "DDPStrategy"),
@@ -109,13 +114,18 @@ class Batching:
         if stay or not recipe or not self._alike:
             return [trainer.world_size], stay or "its ranks have different data or seeds"
         plan = BatchPlan(trainer.world_size, recipe.batch_size, trainer.accumulate_grad_batches)
-        seen = self._first_batch.reason_not_to_grow() if self._first_batch else "it began from a checkpoint"
-        stay_small = plan.accumulation > 1 and (sizes.reason_not_to_grow(trainer) or seen)
+        stay_large = plan.ranks > 1 and sizes.reason_not_to_shrink(trainer)
+        stay_small = plan.accumulation > 1 and (
+            sizes.reason_not_to_grow(trainer) or self._first_batchs_reason()
+        )
         batches = "one batch" if plan.micro_batches == 1 else f"{plan.micro_batches} batches"
-        reason = f"each of its steps is {batches} of {plan.batch_size}"
-        return sizes.allowed(
-            plan, may_grow=not stay_small
-        ), f"{reason}, and {stay_small}" if stay_small else reason
+        reasons = (f"each of its steps is {batches} of {plan.batch_size}", stay_large, stay_small)
+        allowed = sizes.allowed(plan, may_shrink=not stay_large, may_grow=not stay_small)
+        return allowed, ", and ".join(each for each in reasons if each)
+
+    def _first_batchs_reason(self) -> str | None:
+        watched, self._first_batch = self._first_batch, None
+        return watched.reason_not_to_grow() if watched else "it began from another job's checkpoint"
 
     def _set_up(self, stage: str, setup_data: Callable[[], None]) -> None:
         outer = self._stage, self._count

@@ -69,6 +69,7 @@ class Fit:
         if session.resume_from:
             self._saved = checkpoint.read_own(trainer, session.resume_from)
             wrap(connector, resume_start=self._load, _restore_modules_and_callbacks=self._hold_weights)
+            wrap(trainer.strategy, load_model_state_dict=self._model.load)
             wrap(trainer, _run_sanity_check=_skip)
         if before_environment:
             outputs.reuse_versions(trainer, session.notes.get("versions", []))

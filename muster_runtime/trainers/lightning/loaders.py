@@ -89,10 +89,10 @@ class DealtLoader:
         self, loader: Any, recipe: Recipe, seat: Seat, stride: int, agree: Callable[[Any], Any]
     ) -> None:
         self.others: list[Any] = []
-        self.sampler = self._batches = _DealtBatches(loader, recipe, seat, stride, agree)
+        self.sampler = _DealtBatches(loader, recipe, seat, stride, agree)
         self.batch_size = recipe.batch_size
         self.loader = copy.copy(loader)
-        vars(self.loader).update(batch_sampler=self._batches, _iterator=None)  # DataLoader forbids setattr
+        vars(self.loader).update(batch_sampler=self.sampler, _iterator=None)  # DataLoader forbids setattr
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader":
@@ -108,18 +108,33 @@ class DealtLoader:
         self.loader.worker_init_fn = function
 
     def __len__(self) -> int:
-        return self._batches.per_first_rank
+        return self.sampler.per_first_rank
 
     def __iter__(self) -> Iterator[Any]:
-        return self._gathered(iter(self.loader))  # made now, as a DataLoader draws its seed now
+        return DealtPass(self, self.sampler)
 
-    def _gathered(self, batches: Iterator[Any]) -> Iterator[Any]:
-        ahead = self.loader.num_workers and self.loader.num_workers * self.loader.prefetch_factor
-        for number in range(len(self)):
-            if number % self._batches.stride == 0:
-                own, *self.others = (next(batches) for _ in self._batches.samplers)
-            self._batches.note_request(number + ahead)
-            yield own
+
+class DealtPass:
+    def __init__(self, dealt: DealtLoader, indices: _DealtBatches) -> None:
+        loader = dealt.loader
+        self.batches = iter(loader)
+        self.stride, self.turns = indices.stride, len(indices.samplers)
+        self.number = 0
+        self._dealt, self._indices = dealt, indices
+        self._ahead = loader.num_workers and loader.num_workers * loader.prefetch_factor
+        self._own = None
+
+    def __iter__(self) -> DealtPass:
+        return self
+
+    def __next__(self) -> Any:
+        if self.number == len(self._dealt):
+            raise StopIteration
+        if self.number % self.stride == 0:
+            self._own, *self._dealt.others = [next(self.batches) for _ in range(self.turns)]
+        self._indices.note_request(self.number + self._ahead)
+        self.number += 1
+        return self._own
 
 
 class _DealtBatches:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Iterator
+from functools import partial
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -31,6 +32,8 @@ class Model:
         self._module = trainer.lightning_module
         self._unsaved_buffers: dict[str, tuple[torch.Tensor, int]] = {}
         self._held: dict[str, torch.Tensor] = {}
+        self._restored = False
+        self._load_later: Callable[[], None] | None = None
 
     def watch_buffers(self) -> None:
         self._unsaved_buffers = {name: (each, _version(each)) for name, each in self._transient_buffers()}
@@ -54,16 +57,28 @@ class Model:
             },
         }
 
+    def load(self, load_weights: Callable[..., None], checkpoint: dict[str, Any], **options: Any) -> None:
+        """Some layers, such as a copy for averaging, are made only by the hooks of the run's start."""
+        try:
+            load_weights(checkpoint, **options)
+        except RuntimeError:
+            if self._restored or checkpoint["state_dict"].keys() <= self._module.state_dict().keys():
+                raise
+            self._load_later = partial(load_weights, dict(checkpoint), **options)
+
     def hold(self) -> None:
         """Keeps the loaded weights from the hooks of the run's start, which have had their effect already."""
         if not is_sharded(self._trainer):
             self._held = {name: each.detach().to("cpu", copy=True) for name, each in self._tensors()}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        held, self._held = self._held, {}
+        held, self._held, self._restored = self._held, {}, True
         for name, tensor in self._tensors():
             if name in held and held[name].shape == tensor.shape:
                 tensor.detach().copy_(held[name])
+        if self._load_later:
+            self._load_later()
+            self._load_later = None
         if not saved:
             return
         parameters = dict(self._module.named_parameters())

@@ -63,8 +63,7 @@ def is_sharded(trainer: Any) -> bool:
     return bool(trainer.strategy.restore_checkpoint_after_setup)
 
 
-def obstacle(trainer: Any) -> str | None:
-    """Why this trainer's run could not be resumed exactly, if there is a reason."""
+def why_unsupported(trainer: Any) -> str | None:
     version = import_module(package_of(trainer)).__version__
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
         return f"Lightning {version} is not supported; {OLDEST[0]}.{OLDEST[1]} and later are"
@@ -74,7 +73,14 @@ def obstacle(trainer: Any) -> str | None:
                 attrgetter(f"{path}.{name}")(trainer)
             except AttributeError:
                 return f"Lightning {version} is not supported: its Trainer has no {path}.{name}"
+    return None
+
+
+def obstacle(trainer: Any) -> str | None:
+    """Why this run could not be resumed exactly. Ask once the model has added its own callbacks."""
     for callback in trainer.callbacks:
+        if is_built_in(callback, "ModelPruning"):
+            return "ModelPruning leaves its masks out of checkpoints"
         if is_built_in(callback, "LearningRateFinder", "BatchSizeFinder"):
             return f"{type(callback).__name__}'s trials would be saved as training; use Tuner before fit"
     return None

@@ -6,6 +6,7 @@ The epoch's iterator is made again from the state that it was first made from, a
 from __future__ import annotations
 
 import pickle
+import time
 from collections import deque
 from contextlib import ExitStack
 from functools import partial
@@ -13,15 +14,18 @@ from typing import Any, Callable, Iterator
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from muster_runtime.trainers.lightning.attributes import Attributes, Holder, holders_in
+from muster_runtime.trainers.lightning.attributes import Attributes, Holder, holders_in, is_small
 from muster_runtime.trainers.lightning.loaders import DealtLoader, has_plain_order
 from muster_runtime.trainers.lightning.package import part
 from muster_runtime.trainers.lightning.packing import pack, unpack
+from muster_runtime.trainers.lightning.skipping import DrawWatch, skip
 from muster_runtime.trainers.lightning.workers import PersistentWorkers, keeps_workers
 from muster_runtime.trainers.overrides import overridden
 from muster_runtime.trainers.torch_random import RandomState
 
 MOST_MARKS = 256
+# How long to read before skipping. Reading also moves on generators that Muster cannot see.
+PATIENCE_SECONDS = 10.0
 
 
 class Position:
@@ -44,6 +48,7 @@ class Position:
         self._before_fetch: tuple[int, RandomState] | None = None
         self._after_fetch = b""
         self._plain = False
+        self._watch: DrawWatch | None = None
         epochs = loop.epoch_loop
         for override in (
             overridden(
@@ -107,6 +112,8 @@ class Position:
         saved, self._saved = self._saved, None
         if saved:
             self._return_to(saved, epoch_is_over, between_batches)
+        if self._watch:
+            self._watch.detach(_inner(self._fit_loop._combined_loader.flattened[0]))
         fetcher, epochs = self._fit_loop._data_fetcher, self._fit_loop.epoch_loop
         fetcher._start_profiler, fetcher._stop_profiler = epochs._on_before_fetch, epochs._on_after_fetch
 
@@ -119,6 +126,7 @@ class Position:
                 self._skip_done_batches(saved, between_batches)
             return
         self._restore_workers("eval", saved["validation_workers"])
+        attributes = saved["attributes"]
         if saved["loaders"]:
             loaders._load_state_dicts(saved["loaders"])
             iter(loaders)
@@ -126,10 +134,14 @@ class Position:
             not epoch_is_over or self._workers["train"]
         ):  # the next epoch takes the workers as this one left them
             self._read_again(saved, between_batches)
+            # Reading has rebuilt the containers, and the iterator may be holding them.
+            attributes = {
+                key: each for key, each in attributes.items() if key[0].startswith("eval") or is_small(each)
+            }
         vars(fetcher).update(saved["fetcher"])
         if saved["prefetched"]:
             fetcher.batches = unpack(saved["prefetched"], self._trainer.strategy.root_device)
-        self._attributes.restore(saved["attributes"])
+        self._attributes.restore(attributes)
 
     def set_epoch(self) -> None:
         for loader in self._fit_loop._combined_loader.flattened:
@@ -140,13 +152,18 @@ class Position:
         loaders, start = self._fit_loop._combined_loader, saved["start"]
         if not start["with_loaders"]:
             self._make_iterator(start)
-        marks = dict(saved["marks"])
+        marks, deadline = dict(saved["marks"]), time.monotonic() + PATIENCE_SECONDS
         while loaders._iterator._idx < saved["read"]:
             if mark := marks.get(loaders._iterator._idx):
                 mark.restore()
             if next(loaders, None) is None:
                 break
             between_batches()
+            if self._plain and time.monotonic() > deadline and (not self._watch or self._watch.draws_nothing):
+                skipped = skip(loaders._iterator.iterators[0], saved["read"] - loaders._iterator._idx)
+                loaders._iterator._idx += skipped
+                for _ in range(skipped):
+                    between_batches()  # every rank must call it equally often
         self._start = start
         self._first_mark = saved["marks"][0] if saved["marks"] else None
         self._marks.extend(saved["marks"][1:])
@@ -213,6 +230,8 @@ class Position:
         loaders = self._fit_loop._combined_loader.flattened
         self._plain = len(loaders) == 1 and has_plain_order(loaders[0])
         self._follow_workers("train", loaders)
+        if self._saved and self._plain and loaders[0].num_workers:
+            self._watch = DrawWatch(_inner(loaders[0]))
         if self._saved and self._saved["start"]["with_loaders"]:
             self._saved["start"]["random"].restore()
         self._begin(self._starting_state(with_loaders=True))

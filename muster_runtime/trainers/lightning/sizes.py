@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
-from types import CodeType, FunctionType
 from typing import Any, Iterator
 
 import torch
 
-from muster_runtime.runs.identity import is_users_file
-from muster_runtime.trainers.dealing import BatchPlan
+from muster_runtime.trainers.dealing import BatchPlan, divisors
+from muster_runtime.trainers.lightning.bytecode import (
+    code_of,
+    counters_in,
+    names_in,
+    of_layers,
+    reachable,
+    reads,
+    takes_remainder,
+    texts_in,
+)
 from muster_runtime.trainers.lightning.loaders import Recipe
-from muster_runtime.trainers.lightning.package import PACKAGES, is_built_in, is_sharded
+from muster_runtime.trainers.lightning.package import is_built_in, is_sharded
 
 # A step that names one of these depends on how its batch is spread over the ranks.
 ACROSS_RANKS = frozenset(
@@ -32,9 +39,11 @@ ACROSS_RANKS = frozenset(
 )
 
 
-def allowed(plan: BatchPlan, *, may_grow: bool) -> list[int]:
+def allowed(plan: BatchPlan, *, may_shrink: bool, may_grow: bool) -> list[int]:
     """Micro-batches stay whole: nothing shows that `training_step` treats its samples one by one."""
-    return [size for size in plan.sizes() if plan.ranks % size == 0 or (may_grow and size % plan.ranks == 0)]
+    smaller = [size for size in divisors(plan.ranks)[:-1] if may_shrink]
+    larger = [size for size in plan.sizes() if may_grow and size > plan.ranks and size % plan.ranks == 0]
+    return [*smaller, plan.ranks, *larger]
 
 
 def reason_to_stay(trainer: Any, recipes: dict[str, Recipe | None]) -> str | None:
@@ -59,27 +68,44 @@ def reason_to_stay(trainer: Any, recipes: dict[str, Recipe | None]) -> str | Non
         return "it normalises batches across ranks"
     if callback := changing_accumulation(trainer):
         return f"{callback} changes its accumulation"
-    if any(_reads(each.on_train_batch_start, "batch") for each in (model, *trainer.callbacks)):
+    hooks = (code_of(each.on_train_batch_start) for each in (model, *trainer.callbacks))
+    if any(reads(code, "batch") for code in hooks if code):
         return "its on_train_batch_start works on the batch"
-    if names := sorted(
-        ACROSS_RANKS.intersection(name for code in _step_code(model) for name in code.co_names)
-    ):
-        return f"its training step uses {names[0]}"
+    step = [*reachable(model, model.training_step), *of_layers(model)]
+    if name := min(ACROSS_RANKS & names_in(step), default=None):
+        return f"its training step uses {name}"
+    if name := min(counters_in(step), default=None):
+        return f"its training step keeps a count of its own in {name}"
+    return None
+
+
+def reason_not_to_shrink(trainer: Any) -> str | None:
+    model = trainer.lightning_module
+    step = list(reachable(model, model.validation_step))
+    if {"append", "extend"} & names_in(step) and (unlogged := _monitored(trainer) - texts_in(step)):
+        return f"it works out {min(unlogged)} from what each rank has gathered"
     return None
 
 
 def reason_not_to_grow(trainer: Any) -> str | None:
     """Ranks that share a step's batches each log other values, and would then decide otherwise."""
-    monitors = {
-        getattr(each, "monitor", None) for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)
-    }
-    texts = {each for code in _step_code(trainer.lightning_module, models=False) for each in _texts(code)}
-    for name in sorted(each for each in monitors if isinstance(each, str)):
-        base = name.rpartition("_")[0] if name.endswith(("_epoch", "_step")) else name
-        validated = trainer.enable_validation and "train" not in name and base not in texts
-        if not validated:
+    model = trainer.lightning_module
+    step = list(reachable(model, model.training_step))
+    texts = texts_in(step)
+    for name in sorted(_monitored(trainer)):
+        logged_as = name.rpartition("_")[0] if name.endswith(("_epoch", "_step")) else name
+        if not trainer.enable_validation or "train" in name or logged_as in texts:
             return f"it monitors {name}, which is logged in training"
+    if "sync_dist" in texts and any(reads(code, "batch_idx") and takes_remainder(code) for code in step):
+        return "it may sync a logged value in only some batches"
     return None
+
+
+def _monitored(trainer: Any) -> set[str]:
+    monitors = (
+        getattr(each, "monitor", None) for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)
+    )
+    return {each for each in monitors if isinstance(each, str)}
 
 
 def changing_accumulation(trainer: Any) -> str | None:
@@ -92,13 +118,17 @@ class FirstBatch:
 
     def __init__(self, model: Any, recipe: Recipe | None, generator: Any) -> None:
         self._model = model
-        self._buffers = {name: each.detach().to("cpu", copy=True) for name, each in model.named_buffers()}
+        self._buffers = {
+            name: each.detach().to("cpu", copy=True)
+            for name, each in model.named_buffers()
+            if not torch.nn.parameter.is_lazy(each)
+        }
         self._shuffles_globally = bool(recipe and recipe.shuffle and recipe.seed is None and not generator)
         self._random = torch.get_rng_state()
 
     def reason_not_to_grow(self) -> str | None:
         for name, buffer in self._model.named_buffers():
-            if name in self._buffers and not torch.equal(buffer.cpu(), self._buffers[name]):
+            if name not in self._buffers or not torch.equal(buffer.cpu(), self._buffers[name]):
                 return f"each batch updates {name}"
         if self._shuffles_globally and not any(
             torch.equal(torch.get_rng_state(), each) for each in self._idle()
@@ -113,49 +143,3 @@ class FirstBatch:
         generator.set_state(self._random)
         torch.empty((), dtype=torch.int64).random_(generator=generator)
         yield generator.get_state()
-
-
-def _step_code(model: Any, *, models: bool = True) -> Iterator[CodeType]:
-    """`training_step`, the `forward` of each layer, and what they call by name, outside the frameworks."""
-    waiting = [(model, model.training_step)]
-    if models:
-        waiting += {type(each): (each, each.forward) for each in model.modules()}.values()
-    seen = set()
-    while waiting:
-        owner, function = waiting.pop()
-        function = inspect.unwrap(getattr(function, "__func__", function))
-        if not inspect.isfunction(function) or function in seen:
-            continue
-        seen.add(function)
-        if (function.__module__ or "").startswith(("torch.", "torchmetrics", *PACKAGES)):
-            continue
-        for code in _nested(function.__code__):
-            yield code
-            for name in code.co_names:
-                found = inspect.getattr_static(type(owner), name, None), function.__globals__.get(name)
-                waiting += [(owner, each) for each in found if isinstance(each, (staticmethod, FunctionType))]
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-def _texts(code: CodeType) -> Iterator[str]:
-    for constant in code.co_consts:
-        yield from (
-            each for each in (constant if isinstance(constant, tuple) else [constant]) if type(each) is str
-        )
-
-
-def _reads(method: Any, name: str) -> bool:
-    code = getattr(method, "__code__", None)
-    if code is None or not is_users_file(code.co_filename):
-        return False
-    used = (
-        each.argval if isinstance(each.argval, tuple) else (each.argval,)
-        for each in dis.get_instructions(code)
-    )
-    return any(name in names for names in used)

@@ -1,11 +1,14 @@
 """Lightning as people write it, with no line of Muster's. `WITH` lists what this variant does."""
 
+import copy
 import csv
 import importlib
+import io
 import json
 import math
 import os
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +28,13 @@ pl = importlib.import_module(OPTIONS.get("package", "lightning.pytorch"))
 WITH = set(OPTIONS.get("uses", "").split())
 FOLDER = Path(OPTIONS["folder"])
 torch.set_default_dtype(torch.float64)
+if "impatient" in WITH:
+    importlib.import_module("muster_runtime.trainers.lightning.position").PATIENCE_SECONDS = 0
 
 
 class Samples(Dataset):
+    opened = False
+
     def __init__(self, count):
         self.inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
 
@@ -35,6 +42,10 @@ class Samples(Dataset):
         return len(self.inputs)
 
     def __getitem__(self, index):
+        if "lazy_file" in WITH:
+            if not self.opened:
+                self.file, self.opened = io.BytesIO(), True
+            self.file.seek(0)
         noise = random.random() + np.random.rand() + torch.rand(()) if "augmentation" in WITH else 0
         return index, self.inputs[index] + noise / 10
 
@@ -140,6 +151,8 @@ class Model(pl.LightningModule):
         reach("start")
 
     def on_train_start(self):
+        if "teacher" in WITH:
+            self.teacher = copy.deepcopy(self.head).requires_grad_(False)
         nn.init.zeros_(self.head.bias)
 
     def on_train_epoch_start(self):
@@ -160,7 +173,7 @@ class Model(pl.LightningModule):
         self.losses.append(loss.detach())
         if "manual" in WITH:
             self.manual_backward(loss)
-            if batch_idx % 2:
+            if batch_idx & 1:
                 self.optimizers().step()
                 self.optimizers().zero_grad()
         return loss
@@ -212,6 +225,14 @@ class Contrastive(Model):
         return self.all_gather(inputs.mean()).mean()
 
 
+class Annealing(Model):
+    seen = 0
+
+    def forward(self, inputs):
+        self.seen += 1
+        return super().forward(inputs) * min(self.seen / 10, 1)
+
+
 class Average(pl.Callback):
     """Of one weight, over Lightning's batches."""
 
@@ -224,7 +245,7 @@ class Average(pl.Callback):
 
 class OwnTrainer(pl.Trainer):
     def __init__(self, **settings):
-        super().__init__(enable_progress_bar=False, enable_model_summary=False, **settings)
+        super().__init__(enable_progress_bar="built_in" in WITH, enable_model_summary=False, **settings)
 
     def fit(self, *args, **kwargs):
         super().fit(*args, **kwargs)
@@ -236,6 +257,14 @@ def make_trainer(average, **settings):
     callbacks = [average, best]
     if "early_stopping" in WITH:
         callbacks.append(pl.callbacks.EarlyStopping("val_loss", patience=2))
+    if "built_in" in WITH:
+        callbacks += [
+            pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=2),
+            pl.callbacks.GradientAccumulationScheduler({2: 2}),
+            pl.callbacks.ModelCheckpoint(filename="{step}", every_n_train_steps=3),
+            pl.callbacks.LearningRateMonitor("step"),
+            pl.callbacks.TQDMProgressBar(),
+        ]
     if "finder" in WITH:
         callbacks.append(pl.callbacks.LearningRateFinder(num_training_steps=3, update_attr=False))
     settings = {"accelerator": "cpu", "max_epochs": 3, "log_every_n_steps": 2, **settings}
@@ -248,8 +277,11 @@ def weights(model):
 
 
 def main():
+    sys.stdout = sys.stderr  # for the progress bar
     pl.seed_everything(OPTIONS.get("seed", 3))
-    model = (Contrastive if "all_gather" in WITH else Model)(OPTIONS.get("lr", 0.05))
+    model = (Contrastive if "all_gather" in WITH else Annealing if "counter" in WITH else Model)(
+        OPTIONS.get("lr", 0.05)
+    )
     data, average = Data(), Average()
     trainer = make_trainer(average, default_root_dir=FOLDER)
     if "tuner" in WITH:
@@ -264,6 +296,8 @@ def main():
     last, metrics = weights(model), {name: each.item() for name, each in trainer.callback_metrics.items()}
     if trainer.is_global_zero:
         say("fitted", weights=last, metrics=metrics)
+    if "fit_only" in WITH:
+        return
     trainer.test(model, data, ckpt_path="best", verbose=False)
     if trainer.is_global_zero:
         with Path(trainer.logger.log_dir, "metrics.csv").open() as file:

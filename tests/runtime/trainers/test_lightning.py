@@ -121,6 +121,11 @@ VARIANTS = {
     "counted in batches": {"uses": "dropout", "limit_train_batches": 7, "val_check_interval": 3},
     "max_steps": {"uses": "cosine dropout", "max_steps": 18, "max_epochs": -1, "val_check_interval": 6},
     "rare validation": {"uses": "dropout", "check_val_every_n_epoch": 2, "num_sanity_val_steps": 0},
+    "skipping": {"uses": "impatient augmentation", "options": {"samples": 60}, "max_epochs": 1},
+    "skipping in workers": {"uses": "impatient", "options": {"samples": 60}, "loader": {"num_workers": 1}},
+    "drawing workers": {"uses": "impatient augmentation", "loader": {"num_workers": 1}},
+    "late layer": {"uses": "teacher lazy_file dropout"},
+    "built-in callbacks": {"uses": "built_in dropout", "max_epochs": 5, "gradient_clip_val": 0.1},
     "pytorch_lightning": {"uses": "dropout", "options": {"package": "pytorch_lightning"}},
 }
 
@@ -156,8 +161,12 @@ def test_resized_either_way_it_keeps_each_steps_samples_and_its_schedule(script,
         ),
         ((2, 1, 2, 1), {"uses": "batch_norm divided_batch", "loader": {"drop_last": True}}),
         ((4, 2, 1, 2), {"uses": "plateau", "loader": {"num_workers": 1, "persistent_workers": True}}),
+        (
+            (2, 1, 4, 4),
+            {"uses": "impatient", "options": {"samples": 90}, "accumulate_grad_batches": 2, "max_epochs": 1},
+        ),
     ],
-    ids=["one to two", "one to three", "batch norm", "from four"],
+    ids=["one to two", "one to three", "batch norm", "from four", "skipping"],
 )
 def test_resized_again_and_again(script, release, sizes, variant):
     run = script(release, **variant)
@@ -209,7 +218,7 @@ def test_the_best_model_survives_a_move_to_a_host_without_its_folder(script):
 @both_releases
 def test_killed_after_a_better_model_was_saved_it_leaves_the_same_files(script, release):
     run = script(release)
-    run.attempt(-signal.SIGKILL, die_at="step 13")
+    run.preempt("step 5")
     run.attempt(-signal.SIGKILL, die_at="step 24")
     run.attempt()
     assert run.result == run.undisturbed().result
@@ -223,6 +232,7 @@ def test_killed_after_a_better_model_was_saved_it_leaves_the_same_files(script, 
         ({"uses": "batch_norm", "accumulate_grad_batches": 2}, [1], "updates body.1.running_mean"),
         ({"uses": "sampler", "accumulate_grad_batches": 2}, [1], "a loader or sampler of its own"),
         ({"uses": "all_gather", "accumulate_grad_batches": 2}, [1], "uses all_gather"),
+        ({"uses": "counter", "accumulate_grad_batches": 2}, [1], "a count of its own in seen"),
         ({"uses": "manual"}, [1], "optimizes manually"),
     ],
 )
@@ -286,7 +296,10 @@ def test_another_job_trains_on_from_a_finished_one_with_its_own_settings(script,
 @thorough
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork", "ddp_spawn"])
 def test_when_lightning_starts_the_ranks_itself(script, strategy):
-    run, lone = script(uses="dropout", devices=2, strategy=strategy), {"LOCAL_RANK": None, "RANK": None}
+    run, lone = (
+        script(uses="dropout fit_only", devices=2, strategy=strategy),
+        {"LOCAL_RANK": None, "RANK": None},
+    )
     run.preempt("step 8", env=lone)
     run.attempt(env=lone)
     plain = run.undisturbed(env=lone)
