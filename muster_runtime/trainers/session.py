@@ -130,9 +130,10 @@ class Session:
     def record_metrics(self, metrics: Mapping[str, Any]) -> None:
         self.handler.record_metrics(metrics)
 
-    def save_before_evaluation(self) -> None:
+    def save_before_evaluation(self, *, first: bool = False) -> None:
+        """first: none has been timed yet, though other pauses may have been."""
         if self._options.save_before_evaluation:
-            self.handler.save_before_evaluation(unless_short=self._options.hooked)
+            self.handler.save_before_evaluation(unless_short=self._options.hooked and not first)
 
     def pause(self) -> None:
         self._pause.enter_context(self.handler.paused())

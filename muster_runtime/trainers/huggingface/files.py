@@ -17,7 +17,7 @@ import torch
 from transformers import Trainer
 
 from muster_runtime.errors import MusterError
-from muster_runtime.trainers.huggingface.support import is_sharded
+from muster_runtime.trainers.huggingface.support import is_overridden, is_sharded
 from muster_runtime.trainers.overrides import overridden
 
 WEIGHTS = "pytorch_model.bin"
@@ -29,6 +29,9 @@ class Files:
         self._trainer = trainer
         self._directory = directory
         self._rank: int = trainer.args.process_index
+        self._has_own_optimizer_files = all(
+            is_overridden(trainer, f"_{verb}_optimizer_and_scheduler") for verb in ("save", "load")
+        )
 
     @property
     def folder(self) -> Path:
@@ -43,8 +46,12 @@ class Files:
         folder = self._directory / f"checkpoint-{trainer.state.global_step}"
         if is_sharded(trainer):
             self._save_shards(str(folder))
-        elif self._rank == 0 or every_rank:
-            self._save_whole(folder / f"rank-{self._rank}" if self._rank else folder)
+        else:
+            if self._has_own_optimizer_files:
+                folder.mkdir(exist_ok=True)
+                trainer._save_optimizer_and_scheduler(str(folder))
+            if self._rank == 0 or every_rank:
+                self._save_whole(folder / f"rank-{self._rank}" if self._rank else folder)
         torch.save(own_state, self._directory / f"rank-{self._rank}.pt")
         if self._rank == 0:
             state = json.dumps(dataclasses.asdict(trainer.state), indent=2, default=_as_json)
@@ -64,17 +71,11 @@ class Files:
         state: dict[str, Any] = _load(self._directory / f"rank-{rank}.pt", place)
         return state
 
-    def load_weights(self) -> None:
-        model = self._trainer.model
-        result = model.load_state_dict(_load(self._whole / WEIGHTS), strict=False)
-        trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-        missing = trained.intersection(result.missing_keys) if _has_adapters(model) else result.missing_keys
-        if strangers := sorted({*missing, *result.unexpected_keys}):
-            raise MusterError(f"the checkpoint is of another model: only one of them has {strangers[0]}")
-
-    def load_optimizer(self) -> None:
-        if self._whole != self.folder:
-            self.load_weights()  # again, since DistributedDataParallel has given every rank those of rank 0
+    def load(self) -> None:
+        """Of a whole model."""
+        self._load_weights()
+        if self._has_own_optimizer_files:
+            type(self._trainer)._load_optimizer_and_scheduler(self._trainer, str(self.folder))
         for name, part in self._stateful_parts().items():
             if (self._whole / name).exists():
                 part.load_state_dict(_load(self._whole / name))
@@ -99,6 +100,14 @@ class Files:
     def _whole(self) -> Path:
         own = self.folder / f"rank-{self._rank}"
         return own if own.is_dir() else self.folder
+
+    def _load_weights(self) -> None:
+        model = self._trainer.model
+        result = model.load_state_dict(_load(self._whole / WEIGHTS), strict=False)
+        trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        missing = trained.intersection(result.missing_keys) if _has_adapters(model) else result.missing_keys
+        if strangers := sorted({*missing, *result.unexpected_keys}):
+            raise MusterError(f"the checkpoint is of another model: only one of them has {strangers[0]}")
 
     def _save_whole(self, folder: Path) -> None:
         model = self._trainer.model
@@ -129,6 +138,8 @@ class Files:
             "scheduler.pt": trainer.lr_scheduler,
             "scaler.pt": trainer.accelerator.scaler,
         }
+        if self._has_own_optimizer_files:
+            del parts["optimizer.pt"], parts["scheduler.pt"]
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
     def _save_shards(self, folder: str) -> None:

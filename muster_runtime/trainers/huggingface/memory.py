@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import pickle
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -10,6 +11,10 @@ from typing import Any, Collection, Dict, Iterator, Mapping, Tuple
 
 import numpy
 import torch
+from transformers import Seq2SeqTrainer, Trainer
+from transformers.trainer_callback import ExportableState
+
+from muster_runtime.trainers.huggingface.support import is_from_transformers, names_in, own_modules
 
 Snapshot = Dict[str, Dict[str, Tuple[str, Any]]]
 
@@ -40,8 +45,8 @@ class Counters:
                 kept = ("generator", copy.deepcopy(value))
             elif (mark := self._mark(value)) is None or mark == self._marks.get((key, name)):
                 continue
-            elif isinstance(value, torch.nn.Module):
-                kept = ("module", value.state_dict())
+            elif _has_state(value):
+                kept = ("state dict", value.state_dict())
             else:
                 kept = ("value", value)
             snapshot.setdefault(key, {})[name] = kept
@@ -65,20 +70,41 @@ class Counters:
 
 
 class Memory(Counters):
-    """Also keeps histories, tensors, and modules apart from `model`, such as a running average of it."""
+    """Of the script's callbacks and modules, and of what its subclass adds to Trainer.
 
-    def __init__(
-        self, owners: Mapping[str, object], ignore: Collection[tuple[str, str]], model: torch.nn.Module
-    ) -> None:
-        self._weights = {
-            parameter.data_ptr() for parameter in model.parameters() if _is_plain_tensor(parameter)
-        }
+    It also keeps histories, tensors, and whatever else has a `state_dict`, such as an average of the model.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._weights = {each.data_ptr() for each in trainer.model.parameters() if _is_plain_tensor(each)}
+        optimizer = trainer.optimizer
+        self._saved_anyway = (optimizer, getattr(optimizer, "optimizer", None), trainer.lr_scheduler)
+        owners: dict[str, object] = {"trainer": trainer}
+        seen: Counter[str] = Counter()
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, ExportableState) or not is_from_transformers(type(callback)):
+                name = type(callback).__name__
+                seen[name] += 1
+                owners[f"{name} {seen[name]}"] = callback
+        methods = (method for kind in (Trainer, Seq2SeqTrainer) for method in vars(kind).values())
+        ignore = {("trainer", name) for method in methods for name in names_in(method)}
+        for name, module in own_modules(trainer.model):
+            owners[f"module {name}"] = module
+            ignore |= {(f"module {name}", each) for each in vars(torch.nn.Module())}
         super().__init__(owners, ignore)
+
+    def note_settings(self) -> None:
+        """Takes the whole numbers and strings for settings, such as a rank that a callback has looked up."""
+        for key, name, value in self._attributes():
+            if isinstance(value, (int, str)):
+                self._marks[key, name] = self._mark(value)
 
     def _mark(self, value: Any) -> object:
         if isinstance(value, torch.nn.Module):
             value = list(value.parameters())
-        elif value is None or isinstance(value, str):  # a lone string is apt to name this host's files
+        elif _has_state(value):
+            return None if any(value is each for each in self._saved_anyway) else object()
+        elif type(value) is str and os.sep in value:  # it is apt to name this host's files
             return None
         marks: list[Any] = []
         waiting = [value]
@@ -103,8 +129,8 @@ def _restored(current: Any, kind: str, saved: Any) -> Any:
     """Changes the current value in place where it can, since the script may hold it too."""
     if kind == "torch generator":
         return (current if isinstance(current, torch.Generator) else torch.Generator()).set_state(saved)
-    if kind == "module":
-        if isinstance(current, torch.nn.Module):
+    if kind == "state dict":
+        if _has_state(current):
             current.load_state_dict(saved)
         return current
     saved = copy.deepcopy(saved)
@@ -127,6 +153,12 @@ def _restored(current: Any, kind: str, saved: Any) -> Any:
     else:
         return saved
     return current
+
+
+def _has_state(value: Any) -> bool:
+    """Datasets and loaders may have these too, but are put in their place by other means."""
+    methods = all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+    return methods and (isinstance(value, torch.nn.Module) or not hasattr(type(value), "__iter__"))
 
 
 def _is_plain_tensor(value: Any) -> bool:

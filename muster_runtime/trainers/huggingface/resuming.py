@@ -22,7 +22,7 @@ from transformers import Trainer
 from muster_runtime.trainers.huggingface.files import Files
 from muster_runtime.trainers.huggingface.memory import Snapshot
 from muster_runtime.trainers.huggingface.place import Feed, Pass, Place
-from muster_runtime.trainers.huggingface.support import STEPS_SPAN_EPOCHS, is_sharded
+from muster_runtime.trainers.huggingface.support import STEPS_SPAN_EPOCHS, is_from_transformers, is_sharded
 from muster_runtime.trainers.overrides import overridden
 from muster_runtime.trainers.torch_random import RandomState
 
@@ -73,6 +73,8 @@ class Resumption:
         self._in_first_epoch = ExitStack()
         self._left_of_window: tuple[list[Any], Any] = ([], None)
         self._stops = False
+        # After `on_train_begin`, so that callbacks find the model as they did at first, and spoil nothing.
+        self._loads_late = files.own_states() > 0 and not is_sharded(trainer)
         self.moment = self._read_moment()
 
     def replacements(self) -> dict[str, Any]:
@@ -90,11 +92,9 @@ class Resumption:
         self._best = files.put_back_best()
         trainer.accelerator.wait_for_everyone()
         methods = {"_load_callback_state": after_state_is_read, "_load_rng_state": _nothing}
-        if files.own_states() and not is_sharded(trainer):
-            methods["_load_from_checkpoint"] = lambda *_, **__: files.load_weights()
-            methods["_load_optimizer_and_scheduler"] = lambda _: files.load_optimizer()
-            if hasattr(trainer, "_load_scaler"):
-                methods["_load_scaler"] = _nothing
+        if self._loads_late:
+            loaders = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler")
+            methods.update({name: _nothing for name in loaders if hasattr(trainer, name)})
         return methods
 
     def wrap(self, feed: Feed) -> Any:
@@ -107,14 +107,13 @@ class Resumption:
         vars(trainer).update(
             {name: value for name, value in moment.tallies.items() if hasattr(trainer, name)}
         )
-        history = trainer.state.log_history
-        if history and "train_runtime" in history[-1]:
-            history.pop()  # Trainer will log its summary again
 
     def before_epochs(self) -> None:
         """To Trainer, what is left of the epoch is an epoch. Its releases differ in how they count the turns
         of a resumed one, and so in whether a short last step is taken."""
         trainer, turns = self._trainer, self._feed.turns
+        if self._loads_late:
+            self._files.load()
         if turns is not None and not STEPS_SPAN_EPOCHS:
             left = self._loader.length_once = max(turns - self.moment.place.trained, 0)
             if run_epoch := getattr(trainer, "_run_epoch", None):
@@ -126,6 +125,15 @@ class Resumption:
 
     def before_epoch(self) -> None:
         self._loader.length_once = None
+
+    def undo_callbacks(self) -> None:
+        """Whatever they do to the model as an epoch begins is in the checkpoint already."""
+        trainer, history = self._trainer, self._state["log_history"]
+        methods = (callback.on_epoch_begin for callback in trainer.callback_handler.callbacks)
+        if self._loads_late and not all(map(is_from_transformers, methods)):
+            self._files.load()
+        summaries = 1 if history and "train_runtime" in history[-1] else 0  # Trainer will log another
+        trainer.state.log_history[:] = history[: len(history) - summaries]
 
     def return_to_place(self, get_window: Callable[[Iterator[Any], int], Any]) -> None:
         trainer, moment, feed = self._trainer, self.moment, self._feed
@@ -149,7 +157,8 @@ class Resumption:
         if moment.trainable is not None:
             trainable = set(moment.trainable)
             for name, parameter in trainer.model.named_parameters():
-                parameter.requires_grad_(name in trainable)
+                if parameter.requires_grad != (name in trainable):
+                    parameter.requires_grad_(name in trainable)
         if moment.random:
             moment.random.restore()
         else:
@@ -281,7 +290,7 @@ class _ResumedLoader:
         return iter(self._loader) if rest is None else rest
 
 
-def _nothing(*_: Any) -> None:
+def _nothing(*_: Any, **__: Any) -> None:
     pass
 
 

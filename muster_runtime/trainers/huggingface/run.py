@@ -5,14 +5,12 @@ from __future__ import annotations
 import inspect
 import sys
 import time
-from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Iterator, NoReturn
 
-from transformers import Seq2SeqTrainer, Trainer
-from transformers.trainer_callback import ExportableState
+from transformers import Trainer
 
 from muster_runtime.trainers.fingerprint import fingerprint
 from muster_runtime.trainers.huggingface.files import Files
@@ -29,7 +27,7 @@ from muster_runtime.trainers.huggingface.sizes import (
     whole_batches,
     why_fixed,
 )
-from muster_runtime.trainers.huggingface.support import is_from_transformers, names_in, steps_straddle_epochs
+from muster_runtime.trainers.huggingface.support import steps_straddle_epochs
 from muster_runtime.trainers.overrides import overridden
 from muster_runtime.trainers.session import Options, Session
 from muster_runtime.trainers.torch_random import RandomState
@@ -66,6 +64,7 @@ class Run:
         self._first: FirstSize | None = None  # to impose on the trainer
         self._resumption: Resumption | None = None  # until the epoch that it resumes is over
         self._catching_up = False
+        self._has_evaluated = False
         self._loops = 0
         self._after = "step"
         self._between_steps = True
@@ -164,16 +163,17 @@ class Run:
     def _is_resized(self) -> bool:
         return self._first is not None and self._first.plan.ranks != self._size
 
-    def _on_train_begin(self, original: Method, *args: Any) -> Any:
+    def _on_train_begin(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         resumption = self._resumption
         if resumption:
             resumption.before_training()
         self._declare()
-        self._memory = _memory_of(self._trainer)  # now that Accelerate has put its marks on the model
-        control = original(*args)
+        self._memory = Memory(self._trainer)  # now that Accelerate has put its marks on the model
+        control = original(*args, **kwargs)
+        self._memory.note_settings()
         if resumption:
-            self._memory.restore(resumption.moment.memory)
             resumption.before_epochs()
+            self._memory.restore(resumption.moment.memory)
             self._catching_up = True
         else:
             self._session.restored()
@@ -212,25 +212,23 @@ class Run:
     def _go_back(self, sizes: Sizes) -> NoReturn:
         self._session.go_back(sizes.reason, sizes.allowed)
 
-    def _on_epoch_begin(self, original: Method, *args: Any) -> Any:
+    def _on_epoch_begin(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         resumption = self._resumption
         if not resumption:
-            control = original(*args)
+            control = original(*args, **kwargs)
             self._feed.begin_epoch()
             return control
         resumption.before_epoch()
-        original(*args)
+        original(*args, **kwargs)
         # Called a second time for this epoch, the callbacks have set up what is not saved, and miscounted.
+        resumption.undo_callbacks()
         self._memory.restore(resumption.moment.memory)
         device = inspect.signature(Trainer.get_batch_samples).parameters.keys() & {"device"}
         extra = [self._trainer.args.device] * len(device)
-        with self._session.handler.paused():
-            self._evaluations.return_to(resumption.moment.evaluations)
-            resumption.return_to_place(lambda batches, count: self._get_window(batches, count, *extra))
-            self._session.restored()
-            self._carried_loss = resumption.catch_up(
-                self._trainer._maybe_log_save_evaluate, self._ignore_keys
-            )
+        self._evaluations.return_to(resumption.moment.evaluations)
+        resumption.return_to_place(lambda batches, count: self._get_window(batches, count, *extra))
+        self._session.restored()
+        self._carried_loss = resumption.catch_up(self._trainer._maybe_log_save_evaluate, self._ignore_keys)
         self._catching_up = False
         return self._trainer.control
 
@@ -249,27 +247,29 @@ class Run:
             self._sizes.before_fetch()  # that drew the epoch's order, as it does at any size
         return window
 
-    def _on_step_begin(self, original: Method, *args: Any) -> Any:
+    def _on_step_begin(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._session.handler.begin_step()
-        return original(*args)
+        return original(*args, **kwargs)
 
-    def _on_substep_end(self, original: Method, *args: Any) -> Any:
+    def _on_substep_end(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._feed.place.trained += 1
         self._between_steps = False
-        return original(*args)
+        return original(*args, **kwargs)
 
-    def _on_step_end(self, original: Method, *args: Any) -> Any:
+    def _on_step_end(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._feed.place.trained += 1
         self._after, self._between_steps = "step", True
         self._sizes.after_step()
         if self._resumption:
             self._resumption.note_step()
-        return original(*args)
+        return original(*args, **kwargs)
 
-    def _on_epoch_end(self, original: Method, *args: Any) -> Any:
+    def _on_epoch_end(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         resumption, self._resumption = self._resumption, None
         self._after = "epoch"
-        return self._trainer.control if resumption and not resumption.end_epoch() else original(*args)
+        return (
+            self._trainer.control if resumption and not resumption.end_epoch() else original(*args, **kwargs)
+        )
 
     def _maybe_log_save_evaluate(self, original: Method, *args: Any, **kwargs: Any) -> None:
         """Trainer calls this after each step and each epoch, with all that the callbacks have asked for."""
@@ -289,7 +289,7 @@ class Run:
             session.handler.end_step()
         # Transformers 4.46 may end an epoch with gradients that belong to the next step.
         if control.should_evaluate and self._between_steps:
-            session.save_before_evaluation()
+            session.save_before_evaluation(first=not self._has_evaluated)
         with ExitStack() as stack:
             if control.should_evaluate or control.should_save:
                 stack.enter_context(session.handler.paused())
@@ -303,22 +303,23 @@ class Run:
             feed.skipped(max(round((trainer.state.epoch - feed.place.epoch) * turns) - feed.place.trained, 0))
 
     def _evaluate(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        self._has_evaluated = True
         with self._session.handler.paused():
             return original(*args, **kwargs)
 
-    def _on_prediction_step(self, original: Method, *args: Any) -> Any:
+    def _on_prediction_step(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._session.handler.exit_if_noticed()
-        return original(*args)
+        return original(*args, **kwargs)
 
     def _on_log(self, original: Method, args: Any, state: Any, control: Any, logs: Any, **more: Any) -> Any:
         self._session.record_metrics(logs)
         return original(args, state, control, logs, **more)
 
-    def _on_train_end(self, original: Method, *args: Any) -> Any:
+    def _on_train_end(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         """Saves before the callbacks are told, since the next attempt would tell them again."""
         self._after, self._due = "training", {}
         self._session.handler.finish()
-        return original(*args)
+        return original(*args, **kwargs)
 
     def _speed_metrics(
         self, original: Method, split: str, start_time: float, *args: Any, **kwargs: Any
@@ -350,24 +351,6 @@ class Run:
             name: partial(getattr(self, "_" + name.lstrip("_")), getattr(target, name)) for name in names
         }
         (until or self._overrides).enter_context(overridden(target, **methods))
-
-
-def _memory_of(trainer: Trainer) -> Memory:
-    """Of the script's callbacks and modules, and of what its subclass adds to Trainer."""
-    owners: dict[str, object] = {"trainer": trainer}
-    seen: Counter[str] = Counter()
-    for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, ExportableState) or not is_from_transformers(type(callback)):
-            name = type(callback).__name__
-            seen[name] += 1
-            owners[f"{name} {seen[name]}"] = callback
-    methods = (method for kind in (Trainer, Seq2SeqTrainer) for method in vars(kind).values())
-    ignore = {("trainer", name) for method in methods for name in names_in(method)}
-    for name, module in trainer.model.named_modules():
-        if not type(module).__module__.startswith(("torch.", "transformers.", "peft.")):
-            owners[f"module {name}"] = module
-            ignore |= {(f"module {name}", own) for own in ("training", "_parameters", "_buffers", "_modules")}
-    return Memory(owners, ignore, trainer.model)
 
 
 def _number(value: Any) -> float | None:

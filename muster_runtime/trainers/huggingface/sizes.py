@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any, Callable, NamedTuple
 
 import torch
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
@@ -20,6 +21,7 @@ from muster_runtime.trainers.huggingface.support import (
     is_sharded,
     names_in,
     names_used,
+    own_modules,
     steps_straddle_epochs,
     summed,
 )
@@ -152,9 +154,9 @@ def why_fixed(trainer: Trainer, loader: Any, plan: BatchPlan) -> str | None:
     for method in ("get_train_dataloader", "_get_dataloader", "_get_train_sampler", "get_batch_samples"):
         if is_overridden(trainer, method):
             return f"{name} has its own {method}"
-    if isinstance(loader.dataset, IterableDataset):
+    if isinstance(trainer.train_dataset, IterableDataset):
         return "its data is a stream, which is shared out by the number of ranks"
-    if reason := _why_loader_is_fixed(trainer, loader):
+    if reason := _why_loader_is_fixed(trainer, loader, plan):
         return reason
     if any(getattr(module, "track_running_stats", False) for module in trainer.model.modules()):
         return "its batch normalisation keeps statistics of the first rank's batches"
@@ -169,10 +171,13 @@ def why_fixed(trainer: Trainer, loader: Any, plan: BatchPlan) -> str | None:
     return None
 
 
-def _why_loader_is_fixed(trainer: Trainer, loader: Any) -> str | None:
+def _why_loader_is_fixed(trainer: Trainer, loader: Any, plan: BatchPlan) -> str | None:
     accelerator, sampler = trainer.accelerator, sampler_of(loader)
     if accelerator.split_batches or accelerator.dispatch_batches or not accelerator.even_batches:
         return "its accelerator_config changes how batches are shared out"
+    is_trainers = type(loader) is DataLoaderShard and hasattr(batch_sampler_of(loader), "batch_size")
+    if not is_trainers or batch_sampler_of(loader).batch_size != plan.batch_size:
+        return "the script makes its own data loader"
     known = is_seeded_by_epoch(sampler) or type(sampler) in (SequentialSampler, LengthGroupedSampler)
     if not (known and accelerator.use_seedable_sampler and type(batch_sampler_of(loader)) is BatchSampler):
         return "its sampler may depend on the number of ranks"
@@ -184,7 +189,6 @@ def _why_loader_is_fixed(trainer: Trainer, loader: Any) -> str | None:
 def _names_in_step(trainer: Trainer) -> set[str]:
     names = names_used(trainer, "training_step", "compute_loss", "_prepare_inputs")
     names |= names_in(getattr(trainer, "compute_loss_func", None))
-    for kind in {type(module) for module in trainer.model.modules()}:
-        if not kind.__module__.startswith(("torch.", "transformers.", "peft.")):
-            names |= names_in(kind.forward)
+    for kind in {type(module) for _, module in own_modules(trainer.model)}:
+        names |= names_in(kind.forward)
     return names

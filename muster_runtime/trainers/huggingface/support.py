@@ -6,7 +6,7 @@ import inspect
 import math
 import re
 from types import CodeType
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 import transformers
@@ -94,8 +94,15 @@ def length_of(data: Any) -> int | None:
         return None
 
 
-def is_from_transformers(kind: type) -> bool:
-    return kind.__module__.startswith("transformers.")
+def is_from_transformers(class_or_method: Any) -> bool:
+    return str(getattr(class_or_method, "__module__", "")).startswith("transformers.")
+
+
+def own_modules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Those whose class the script, or a library that Muster does not know, has written."""
+    for name, module in model.named_modules():
+        if not type(module).__module__.startswith(("torch.", "transformers.", "peft.")):
+            yield name, module
 
 
 def is_overridden(trainer: Trainer, method: str) -> bool:

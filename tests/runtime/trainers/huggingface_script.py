@@ -119,8 +119,15 @@ class Average(TrainerCallback):
     def __init__(self):
         self.weights, self.epochs, self.evaluations = 0, 0, []
 
-    def on_epoch_begin(self, args, state, control, **_):
+    def on_train_begin(self, args, state, control, model, **_):
+        self.rank = args.process_index
+        if OPTIONS.get("meddle"):
+            torch.nn.init.ones_(next(model.parameters()))
+
+    def on_epoch_begin(self, args, state, control, model, **_):
         self.epochs += 1
+        if OPTIONS.get("meddle"):
+            next(model.parameters()).data *= 0.9
 
     def on_step_end(self, args, state, control, model, **_):
         self.weights = self.weights * 0.5 + weights_of(model)[:5]
@@ -129,7 +136,7 @@ class Average(TrainerCallback):
         self.evaluations.append(state.global_step)
 
     def on_train_end(self, args, state, control, **_):
-        reach("end")
+        assert self.rank == args.process_index
 
 
 def weights_of(model):
@@ -160,6 +167,26 @@ class SavesItsHead(Base):
     def save_model(self, output_dir=None, _internal_call=False):
         Path(output_dir).mkdir(parents=True, exist_ok=True)
         torch.save(self.model.head.state_dict(), Path(output_dir, "head.pt"))
+
+
+class SecondOptimizer(Base):
+    """Also trains a module that is no part of its model."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.scale = torch.nn.Linear(1, 1)
+        self.scale_optimizer = torch.optim.Adam(self.scale.parameters(), 0.1)
+
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        outputs = model(**inputs)
+        loss = self.scale(outputs["loss"][None])[0].square()
+        return (loss, outputs) if return_outputs else loss
+
+    def training_step(self, *args, **kwargs):
+        loss = super().training_step(*args, **kwargs)
+        self.scale_optimizer.step()
+        self.scale_optimizer.zero_grad()
+        return loss
 
 
 class OwnLoader(Base):
@@ -197,8 +224,13 @@ def make_arguments():
     return kind(**settings)
 
 
+if "trial" in OPTIONS.get("train", {}):  # without Optuna, Trainer can read no trial
+    transformers.integrations.hp_params = dict
 torch.manual_seed(0)
 model = make_model()
+if OPTIONS.get("adapters"):  # as PEFT marks a model
+    model.peft_config = {"default": "head"}
+    model.embedding.requires_grad_(False)
 model.register_forward_pre_hook(watch, with_kwargs=True)
 for _ in range(OPTIONS.get("stages", 1)):
     average = Average()
@@ -211,6 +243,9 @@ for _ in range(OPTIONS.get("stages", 1)):
         callbacks=[average, *([EarlyStoppingCallback(2, 100)] if OPTIONS.get("stop_early") else [])],
     )
     trainer.remove_callback(PrinterCallback)
+    if OPTIONS.get("batches_in_a_list"):
+        batches = [collate([sample(number), sample(number + 1)]) for number in range(0, SAMPLES, 2)]
+        trainer.get_train_dataloader = batches.copy
     result = trainer.train(**OPTIONS.get("train", {}))
     timeless = ("loss", "eval_loss", "grad_norm", "learning_rate", "epoch", "step", "total_flos")
     history = [{name: row[name] for name in timeless if name in row} for row in trainer.state.log_history]

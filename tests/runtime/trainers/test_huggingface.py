@@ -86,7 +86,7 @@ def script(job, fork_server, request):
 @both_releases
 def test_wherever_notices_come_it_ends_with_the_same_weights_and_history(script, release):
     settings = {"gradient_accumulation_steps": 3, "num_train_epochs": 3, "eval_on_start": True}
-    run = script(dropout=0.2, augment=True, settings=settings)
+    run = script(dropout=0.2, augment=True, meddle=True, settings=settings)
     for moment in ("step 2", "evaluation 3" if release == "old" else "evaluation 4", "step 5", "step 8"):
         run.preempt(moment)
     run.run()
@@ -149,6 +149,9 @@ SAME_SIZE = {
     ),
     "own loader": (1, {"trainer": "OwnLoader"}),
     "partial saves": (1, {"trainer": "SavesItsHead", "settings": {"save_strategy": "epoch"}}),
+    "batches in a list": (1, {"batches_in_a_list": True}),
+    "second optimizer": (1, {"trainer": "SecondOptimizer"}),
+    "adapters": (1, {"adapters": True}),
     "seq2seq": (1, {"model": "seq2seq", "samples": 11}),
     "stream on two ranks": (2, {"data": "stream", "samples": 12, "settings": {"max_steps": 11}}),
     "stream, accumulated": (
@@ -249,6 +252,7 @@ def test_a_size_that_would_change_the_result_is_given_up(script, options, reason
 @both_releases
 def test_killed_in_the_evaluation_that_stops_it_early_it_trains_no_further(script, release):
     run = script(samples=8, stop_early=True, settings=KEEPS_BEST | {"num_train_epochs": 9})
+    run.preempt("step 9")
     run.run(-signal.SIGKILL, die_at="evaluation 12")
     assert not samples_by_step([run.run()])
     run.assert_as_undisturbed()
@@ -266,6 +270,30 @@ def test_it_is_newer_than_the_checkpoint_that_the_script_resumes_from(script, jo
     run.preempt("step 16")
     run.run()
     run.assert_as_undisturbed()
+
+
+@both_releases
+def test_a_checkpoint_of_release_0_1_is_resumed(script, job, release):
+    """That was one of Trainer's own, with a note of what was due."""
+    run = script(dropout=0.2, samples=8, settings={"save_strategy": "steps", "save_steps": 6})
+    (undisturbed,) = run.run(in_muster=False, folder=str(job.home / "before"))
+    saved = job.checkpoints / "step-000000006-5f3a9c1e"
+    shutil.copytree(job.home / "before" / "checkpoint-6", saved / "checkpoint-6")
+    (saved / "muster.json").write_text(json.dumps({"due": [], "stopped_early": False, "global_batch": 2}))
+    files = {str(path.relative_to(saved)): path.stat().st_size for path in saved.rglob("*.*")}
+    marker = {"attempt": 1, "files": files, "step": 6, "time": 1.5, "world_size": 1}
+    saved.with_suffix(".json").write_text(json.dumps(marker))
+
+    run.preempt("step 7")
+    (process,) = run.run()
+    assert list(samples_by_step(run.gangs)) == [7, 8]
+    assert process.events("done")[0]["weights"] == undisturbed.events("done")[0]["weights"]
+
+
+def test_a_trial_of_a_search_is_left_alone(script, job):
+    (process,) = script(samples=4, train={"trial": {}}).run()
+    assert "a trial of hyperparameter_search" in process.errors
+    assert (len(process.events("done")), job.committed_steps()) == (1, [])
 
 
 def test_a_subclass_with_a_loop_of_its_own_is_left_to_it(script):
