@@ -55,8 +55,16 @@ def stopped(replica, trainers=1):
     return re.findall(r"saved(?! at)|tidied(?!')|(?<!echo )the rest ran", replica.log)
 
 
-@pytest.mark.parametrize("trainer", ["attached.py", "own.py"])
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    ("launcher", "trainer"),
+    [
+        *((launcher, "own.py") for launcher in LAUNCHERS),
+        *(
+            pytest.param(launcher, "attached.py", marks=[] if "parent" in launcher else pytest.mark.thorough)
+            for launcher in LAUNCHERS
+        ),
+    ],
+)
 def test_a_trainer_saves_behind_a_launcher_that_then_goes_no_further(start, launcher, trainer):
     # A launcher that had been frozen would leave the trainer stuck on a full pipe.
     assert stopped(start(LAUNCHERS[launcher], FILES, TRAINER=trainer, NOISE="200000")) == ["saved"]
