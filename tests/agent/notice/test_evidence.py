@@ -3,6 +3,7 @@
 import pytest
 
 from muster.protocol import Evidence
+from tests.support.needs import framework_python
 from tests.support.waiting import wait_until
 
 FORWARDS = """
@@ -61,3 +62,35 @@ def test_only_what_it_writes_after_its_notice_is_a_save(start, on_notice, wrote_
     replica.stop()
     replica.await_exit()
     assert replica.evidence == Evidence(wrote_checkpoint=wrote_checkpoint, saved_on_notice=saved)
+
+
+SPAWNING = """
+import os, signal, time
+import torch
+
+def train(rank):
+    notices = []
+    if os.environ["HANDLER"]:
+        signal.signal(signal.SIGTERM, lambda *_: notices.append(1))
+    loader = torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context="fork")
+    batches = iter(loader)
+    next(batches)
+    print("ready")
+    while not notices:
+        time.sleep(0.01)
+    torch.save([next(batches) for _ in range(10)], "last.pt")
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train)
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("has_handler", [False, True])
+def test_the_handlers_of_a_real_data_loaders_workers_are_not_the_trainers(start, has_handler):
+    command = [str(framework_python("old")), "spawning.py"]
+    replica = start(command, {"spawning.py": SPAWNING}, HANDLER="yes" if has_handler else "")
+    assert marked_evidence(replica).catches_notice == has_handler
+    replica.stop()
+    assert not replica.await_exit().killed
+    assert replica.evidence.saved_on_notice == (replica.work / "last.pt").exists() == has_handler
