@@ -136,6 +136,9 @@ def fit(epochs, **arguments):
 
 if OPTIONS.get("seeded", True):
     keras.utils.set_random_seed(0)
+if OPTIONS.get("size", 1) > 1:
+    import_module("torch.distributed").init_process_group("gloo")
+    np.random.seed(int(os.environ["RANK"]))
 if OPTIONS.get("mirrored"):
     import tensorflow as tf
 

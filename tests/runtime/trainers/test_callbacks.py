@@ -1,6 +1,8 @@
 """The callbacks, on the real trainers. Ranks are forked from a process that has imported the framework."""
 
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -95,6 +97,15 @@ def test_keras_refuses_to_go_on_untrained_if_the_saved_batch_is_gone(training):
     run.preempt("step 3")
     assert "batch 3 in epoch 1, which fit() never came to" in run.attempt(1, data="too little").errors
     assert run.events("evaluated") == []
+
+
+def test_keras_resumes_from_a_checkpoint_that_release_0_1_wrote(training, job):
+    shutil.copytree(Path(__file__).with_name("keras-0.1"), job.checkpoints, dirs_exist_ok=True)
+    run = training("keras")
+    resumed = run.attempt()
+    assert resumed.steps("step") == list(range(7, 13))
+    expected = undisturbed(run)["done"][0]["weights"]
+    assert resumed.events("done")[0]["weights"] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.thorough

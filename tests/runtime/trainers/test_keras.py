@@ -24,11 +24,11 @@ thorough = pytest.mark.thorough
 
 def start_server(backend):
     environment, name = BACKENDS[backend]
-    imports = "import keras, keras.src.models.model"
+    imports = "import keras, torch._dynamo" if backend == "torch" else "import keras"
     if backend in ("jax", "torch"):
         ask = [framework_python(name), "-c", "import sysconfig; print(sysconfig.get_path('purelib'), end='')"]
         imports = f"sys.path.append({subprocess.check_output(ask, text=True)!r}); {imports}"
-    variables = {"KERAS_BACKEND": name, "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    variables = {"KERAS_BACKEND": name, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return ForkServer(child_environment(variables), [framework_python(environment)], imports)
 
 
@@ -47,14 +47,20 @@ class Script:
         self.folder.mkdir()
 
     def attempt(self, code=0, hooked=True, env=None, **options):
-        options = {"folder": str(self.folder), **self.options, **options}
-        variables = self.job.new_attempt(1)[0] | {"MUSTER_HOOKS": "on"} if hooked else {}
-        # Through a variable, since a script with other arguments is another run.
-        variables |= {"OPTIONS": json.dumps(options), **(env or {})}
-        process = self.job.spawn(["python", "-S", SCRIPT], variables)
-        assert process.wait(300) == code, process.errors[-5000:]
-        self.attempts.append(process)
-        return process
+        """Runs to its end, which must be `code` on every rank. Returns rank 0."""
+        options = {**self.options, **options}
+        size, port, gang = options.get("size", 1), self.job.hold_port(), []
+        for rank, muster in enumerate(self.job.new_attempt(size)):
+            (folder := self.folder / str(rank)).mkdir(exist_ok=True)
+            place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+            variables = {name: str(value) for name, value in place.items()} | (env or {})
+            # In a variable, since a script with other arguments is another run.
+            variables["OPTIONS"] = json.dumps({"folder": str(folder), **options})
+            muster = muster | {"MUSTER_HOOKS": "on"} if hooked else {}
+            gang.append(self.job.spawn(["python", "-S", SCRIPT], muster | variables))
+        assert [each.wait(300) for each in gang] == [code] * size, gang[0].errors[-5000:]
+        self.attempts.append(gang[0])
+        return gang[0]
 
     def through(self, *moments):
         """Is preempted at each moment, and then runs to its end."""
@@ -189,6 +195,15 @@ def test_other_ways_to_train(script, options):
     [done], [expected] = run.through("step 12")["done"], run.undisturbed()["done"]
     # A function that is traced on another batch may round otherwise.
     assert done["last"] + done["losses"] == pytest.approx(expected["last"] + expected["losses"], abs=1e-5)
+
+
+@thorough
+def test_several_processes_resume_together_and_only_at_their_own_size(script):
+    run = script("torch", size=2, data="py_dataset", epochs=3)
+    run.attempt(42, notice_at="step 6")
+    smaller = run.attempt(42, size=1)
+    assert (smaller.events("step"), smaller.report()["world_sizes"]) == ([], [2])
+    assert run.through() == run.undisturbed()
 
 
 def test_it_does_not_read_the_finished_epochs_of_a_dataset_again(script):
