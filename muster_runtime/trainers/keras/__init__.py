@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import inspect
 import logging
+import math
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, ClassVar
 
 import keras
 
 from muster_runtime.errors import MusterError
+from muster_runtime.trainers.keras.declaration import total_steps
 from muster_runtime.trainers.keras.fit import Fit
 from muster_runtime.trainers.keras.run import Run
 from muster_runtime.trainers.session import Options, stand_aside
 
 logger = logging.getLogger(__name__)
+
+# A loop of the script's own, as in reinforcement learning, may call `fit` for each batch.
+SHORT_FIT_STEPS = 3
 
 
 class PreemptionCallback(keras.callbacks.Callback):
@@ -44,6 +49,7 @@ class _Hook(keras.callbacks.Callback):
     """PreemptionCallback for a script that did not ask for it, and so must not be broken by it."""
 
     run: Run | None = None
+    _told_of_short_fits: ClassVar[bool] = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         try:
@@ -54,6 +60,11 @@ class _Hook(keras.callbacks.Callback):
             fit.once_begun(partial(self._start, fit))
 
     def _start(self, fit: Fit) -> None:
+        if (total_steps(fit, fit.initial_epoch) or math.inf) <= SHORT_FIT_STEPS:
+            if not _Hook._told_of_short_fits:
+                stand_aside(f"a fit() of up to {SHORT_FIT_STEPS} steps is quicker to repeat than to save")
+            _Hook._told_of_short_fits = True
+            return
         run = Run(fit, Options.for_hook())
         try:
             if not (reason := fit.why_left_alone() or fit.why_inexact()):
@@ -72,7 +83,7 @@ def hooked(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: An
         call = inspect.signature(original).bind(model, *args, **kwargs)
     except TypeError:
         return original(model, *args, **kwargs)  # which says what is wrong in Keras's words
-    given = call.arguments.get("callbacks")
+    given: Any = call.arguments.get("callbacks")
     is_list = isinstance(given, keras.callbacks.CallbackList)
     callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
     if any(isinstance(each, PreemptionCallback) for each in callbacks):

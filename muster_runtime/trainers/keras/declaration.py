@@ -54,7 +54,7 @@ def data(fit: Fit) -> dict[str, str | None]:
 def total_steps(fit: Fit, first_epoch: int) -> int | None:
     if not (batches := fit.epoch_iterator.num_batches):
         return None
-    return math.ceil(batches / fit.batches_a_step) * max(int(fit.arguments["epochs"]) - first_epoch, 0)
+    return math.ceil(int(batches) / fit.batches_a_step) * max(int(fit.arguments["epochs"]) - first_epoch, 0)
 
 
 def _schedule(rate: Any) -> Any:

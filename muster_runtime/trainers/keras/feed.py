@@ -152,7 +152,8 @@ class Feed:
     def _open(self) -> Iterator[Any]:
         self._mark()
         self._opened += 1
-        return iter(self._source())
+        batches: Iterator[Any] = iter(self._source())
+        return batches
 
     def _open_blank(self) -> Iterator[Any]:
         if self._pipeline:

@@ -64,11 +64,14 @@ def holds_variables(value: Any) -> bool:
     return isinstance(value, (*kinds, keras.random.SeedGenerator))
 
 
-@lru_cache(maxsize=None)
 def is_users(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    ours = kind.__module__.startswith("muster_runtime.")
-    return kind.__module__ == "__main__" or (bool(file) and not ours and is_users_file(str(file)))
+    return _is_users_module(kind.__module__)
+
+
+@lru_cache(maxsize=None)
+def _is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or (bool(file) and is_users_file(str(file)))
 
 
 def is_searched(value: Any) -> bool:

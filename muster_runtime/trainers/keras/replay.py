@@ -43,7 +43,7 @@ class Replay:
         fit, events = self._fit, {name: getattr(self, name) for name in EVENTS}
         self._until_resumed.enter_context(overridden(fit.callbacks, **events))
         self._until_resumed.enter_context(overridden(fit.model, _initial_epoch=_Epoch(first_epoch)))
-        idle_step = (lambda _iterator: {}) if saved.iterator else fit.idle_step
+        idle_step = _read_nothing if saved.iterator else fit.idle_step
         self._idle.enter_context(overridden(fit.model, train_function=idle_step, get_metrics_result=dict))
         run.set_replaying(True)
 
@@ -167,6 +167,10 @@ class Replay:
             )
 
         self._run.script.restore(self._saved.script, wanted)
+
+
+def _read_nothing(*_arguments: Any) -> Any:
+    return {}
 
 
 class _Epoch(int):

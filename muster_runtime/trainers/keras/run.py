@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+import weakref
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from secrets import randbits
 from typing import Any
@@ -69,7 +71,8 @@ class Run:
         self._train_function = fit.model.train_function
 
     def start(self) -> None:
-        if not (session := self._options.start(self._save)):
+        # The handler outlives the run, and must not keep its model and data in memory.
+        if not (session := self._options.start(partial(Run._save, weakref.proxy(self)))):
             return
         self._session, self._under_way = session, True
         fit, handler = self.fit, session.handler

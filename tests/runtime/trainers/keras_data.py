@@ -80,6 +80,10 @@ def arrays_alone(x, y):
     return {"x": x, "y": y, "batch_size": BATCH}
 
 
+def one_batch(x, y):
+    return arrays_alone(x, y) | {"batch_size": SAMPLES}
+
+
 def unknown_length(x, y):
     batches = shuffled(x, y).filter(lambda *_: True).batch(BATCH)
     return {"x": batches, "validation_data": batches}

@@ -1,8 +1,10 @@
 """A Keras script with no line of Muster's, and with all that a careless resume would disturb."""
 
+import gc
 import json
 import os
 import signal
+import weakref
 from importlib import import_module
 from pathlib import Path
 
@@ -104,8 +106,10 @@ def peeking_at(batches):
 
 def compile_model(rate):
     optimizer = keras.optimizers.Adam(rate, **OPTIONS.get("optimizer", {}))
-    # Tracing would take most of each attempt, so only some tests ask for it.
-    settings = {"run_eagerly": True, "metrics": ["mae"]} | OPTIONS.get("compile", {})
+    # TensorFlow's tracing would take most of each attempt, so only some tests ask for it.
+    settings = {"run_eagerly": keras.backend.backend() != "jax", "metrics": ["mae"]} | OPTIONS.get(
+        "compile", {}
+    )
     model.compile(optimizer, lambda y, out: steepness * (y - out) ** 2, **settings)
 
 
@@ -179,3 +183,8 @@ model.load_weights("best.weights.h5")
 files = {path.name: path.read_text() for path in (Path("log.csv"), Path("epochs.txt")) if path.exists()}
 say("done", last=last, best=weights_of(model), histories=histories, losses=losses, files=files)
 say("read", samples=len(keras_data.samples_read), batches=sum(map(float, keras_data.batches_made)))
+if OPTIONS.get("release"):
+    watched = weakref.ref(model)
+    del model, narrator, layers
+    gc.collect()
+    say("released", freed=watched() is None)

@@ -22,20 +22,21 @@ BACKENDS = {
 thorough = pytest.mark.thorough
 
 
-def start_server(backend):
+def start_server(backend, cache):
     environment, name = BACKENDS[backend]
     imports = "import keras, torch._dynamo" if backend == "torch" else "import keras"
     if backend in ("jax", "torch"):
         ask = [framework_python(name), "-c", "import sysconfig; print(sysconfig.get_path('purelib'), end='')"]
         imports = f"sys.path.append({subprocess.check_output(ask, text=True)!r}); {imports}"
     variables = {"KERAS_BACKEND": name, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"JAX_COMPILATION_CACHE_DIR": str(cache), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     return ForkServer(child_environment(variables), [framework_python(environment)], imports)
 
 
 @pytest.fixture(scope="module")
-def servers():
-    started = {}
-    yield lambda backend: started.get(backend) or started.setdefault(backend, start_server(backend))
+def servers(tmp_path_factory):
+    started, cache = {}, tmp_path_factory.mktemp("compiled")
+    yield lambda backend: started.get(backend) or started.setdefault(backend, start_server(backend, cache))
     for server in started.values():
         server.close()
 
@@ -93,7 +94,7 @@ def script(job, servers):
 
 @pytest.mark.parametrize("backend", ["tensorflow", "old", "jax", pytest.param("torch", marks=thorough)])
 def test_preempted_in_an_epoch_and_in_an_evaluation_it_ends_the_same(script, backend):
-    run = script(backend, stop_early=True, epochs=9, compile={"run_eagerly": backend != "jax"})
+    run = script(backend, stop_early=True, epochs=9)
     assert run.through("step 10", "evaluation 12") == run.undisturbed()
     report = run.attempts[-1].report()
     assert (report["phase"], report["step"], report["resumed_step"]) == ("finished", 16, 12)
@@ -171,10 +172,10 @@ def test_an_unseeded_script_repeats_the_steps_that_a_kill_has_lost(script, backe
 @thorough
 @pytest.mark.parametrize(
     ("backend", "data"),
-    [("tensorflow", "unknown_length"), ("jax", "arrays"), ("jax", "repeated"), ("old", "generator")],
+    [("tensorflow", "unknown_length"), ("jax", "arrays"), ("jax", "repeated"), ("torch", "generator")],
 )
 def test_with_several_batches_an_execution(script, backend, data):
-    run = script(backend, data=data, compile={"steps_per_execution": 3, "run_eagerly": backend == "old"})
+    run = script(backend, data=data, compile={"steps_per_execution": 3, "run_eagerly": backend == "torch"})
     assert run.through("step 5") == run.undisturbed()
 
 
@@ -256,3 +257,13 @@ def test_what_it_cannot_resume_exactly_it_declines_and_lets_train(script, job, b
     process = script(backend, seeded=False, epochs=1, **options).attempt(env=env)
     assert reason in process.errors
     assert (len(process.events("step")), job.committed_steps()) == (4, [])
+
+
+def test_a_loop_that_fits_one_batch_at_a_time_is_not_saved_at_each(script, job):
+    process = script("old", data="one_batch", loop=True, epochs=5).attempt()
+    assert process.errors.count("quicker to repeat than to save") == 1
+    assert (len(process.events("step")), list(job.checkpoints.rglob("step-*"))) == (5, [])
+
+
+def test_a_model_that_the_script_lets_go_is_freed(script):
+    assert script("old", epochs=1, release=True).attempt().events("released")[0]["freed"]
