@@ -132,6 +132,7 @@ class Feed:
         self._set_order(passes_later=0)
         if isinstance(loader, DealtLoader):
             return loader.turns_from(turn)
+        rest: Iterator[Any]
         if turn > 1 and _can_skip_unloaded(self.loader):
             inner = getattr(loader, "base_dataloader", loader)
             with overridden(inner, batch_sampler=_Skipping(inner.batch_sampler, turn - 1)):

@@ -261,7 +261,7 @@ class _Pass(dict):  # type: ignore[type-arg]
         nothing = torch.zeros(0, dtype=torch.long)
         self[main_input] = nothing
         for name in (main_input, "attention_mask"):
-            values = [batch.get(name) for batch in batches if isinstance(batch, Mapping)]
+            values: list[Any] = [batch.get(name) for batch in batches if isinstance(batch, Mapping)]
             if values and all(torch.is_tensor(value) for value in values):
                 self[name] = torch.cat([value.reshape(-1) for value in values])
 

@@ -231,6 +231,8 @@ model = make_model()
 if OPTIONS.get("adapters"):  # as PEFT marks a model
     model.peft_config = {"default": "head"}
     model.embedding.requires_grad_(False)
+if OPTIONS.get("sharded"):  # as a DTensor is marked
+    next(model.parameters()).device_mesh = None
 model.register_forward_pre_hook(watch, with_kwargs=True)
 for _ in range(OPTIONS.get("stages", 1)):
     average = Average()

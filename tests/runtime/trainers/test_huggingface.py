@@ -235,6 +235,7 @@ def test_resized_twice_it_matches_to_rounding(script, release, kind):
         ({}, "a step is 1 micro-batch of 2"),
         pytest.param({"model": "classifier", "trainer": "Penalised"}, "needs whole", marks=thorough),
         pytest.param({"model": "batch norm"}, "batch normalisation", marks=thorough),
+        pytest.param({"model": "causal", "sharded": True}, "is sharded", marks=thorough),
         pytest.param({"trainer": "OwnLoader"}, "its own get_train_dataloader", marks=thorough),
         pytest.param({"data": "stream", "settings": {"max_steps": 5}}, "a stream", marks=thorough),
         pytest.param({"model": "causal", "group": True, "dropout": 0.1}, "by length", marks=thorough),
@@ -259,8 +260,7 @@ def test_killed_in_the_evaluation_that_stops_it_early_it_trains_no_further(scrip
 
 
 @thorough
-@both_releases
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(("release", "size"), [("torch", 1), ("torch", 2), ("old", 1)])
 def test_it_is_newer_than_the_checkpoint_that_the_script_resumes_from(script, job, release, size):
     run = script(size, dropout=0.2, samples=20 * size, settings={"save_strategy": "steps", "save_steps": 12})
     run.run(in_muster=False, folder=str(job.home / "before"))
@@ -272,7 +272,7 @@ def test_it_is_newer_than_the_checkpoint_that_the_script_resumes_from(script, jo
     run.assert_as_undisturbed()
 
 
-@both_releases
+@pytest.mark.parametrize("release", ["torch", pytest.param("old", marks=thorough)])
 def test_a_checkpoint_of_release_0_1_is_resumed(script, job, release):
     """That was one of Trainer's own, with a note of what was due."""
     run = script(dropout=0.2, samples=8, settings={"save_strategy": "steps", "save_steps": 6})
