@@ -41,7 +41,7 @@ if __name__ == "__main__":
         print(f"weights {model.layer.weight.sum().item():.6f}")
 """
 # The first attempt dawdles, so that it cannot finish first however busy the machine.
-COMMAND = "export DAWDLE=$((MUSTER_ATTEMPT == 1)); {launcher} train.py"
+COMMAND = "export DAWDLE=$((MUSTER_ATTEMPT == 1)); exec {launcher} train.py"
 
 
 def submit(cluster, folder, command, replicas=1, env=None, **fields):

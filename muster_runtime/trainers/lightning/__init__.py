@@ -76,7 +76,7 @@ def _fit_in_rank(trainer: Any, options: Options, /, *args: Any, **kwargs: Any) -
         before = RandomState()
         set_up_environment()
         callback = next((each for each in trainer.callbacks if isinstance(each, PreemptionCallback)), None)
-        if not Fit.is_for(trainer):
+        if Fit.is_serving(trainer) or not Fit.is_for(trainer):
             return
         if not (reason := obstacle(trainer)):
             fit.start(callback.options if callback else options, before_environment=before)

@@ -35,6 +35,8 @@ class Fit:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._overrides = ExitStack()
+        # These end as training begins, since a hook of the script may call `test`, which starts the same way.
+        self._starting = self._overrides.enter_context(ExitStack())
         self._attributes = Attributes()
         self._model = Model(trainer)
         self._settings: dict[str, Any] = {}
@@ -42,6 +44,7 @@ class Fit:
         self._loaded: dict[str, Any] = {}  # and Lightning's
         self._started = False
         self._declared = False
+        self._has_validated = False
         self._finished = False
         self._was_finished = False  # in the checkpoint, with no step taken since
 
@@ -50,7 +53,7 @@ class Fit:
         """Tuner makes its trials through `fit` too, by way of a callback that ends it early."""
         tuning = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
         cls._tuned |= tuning
-        return not tuning and not trainer.fast_dev_run
+        return trainer.state.fn == "fit" and not tuning and not trainer.fast_dev_run
 
     @staticmethod
     def is_serving(trainer: Any) -> bool:
@@ -58,7 +61,8 @@ class Fit:
 
     def start(self, options: Options, before_environment: RandomState | None = None) -> None:
         """`before_environment` is given if Lightning has not yet called any `setup` or made any folder."""
-        trainer, wrap = self._trainer, self._wrap
+        trainer = self._trainer
+        wrap, wrap_start = partial(_wrap, self._overrides), partial(_wrap, self._starting)
         session = options.start(self._save, trainer.global_rank, trainer.world_size)
         if session is None:
             return
@@ -68,9 +72,9 @@ class Fit:
             session.notes.clear()  # this job's own settings hold
         if session.resume_from:
             self._saved = checkpoint.read_own(trainer, session.resume_from)
-            wrap(connector, resume_start=self._load, _restore_modules_and_callbacks=self._hold_weights)
-            wrap(trainer.strategy, load_model_state_dict=self._model.load)
-            wrap(trainer, _run_sanity_check=_skip)
+            wrap_start(connector, resume_start=self._load, _restore_modules_and_callbacks=self._hold_weights)
+            wrap_start(trainer.strategy, load_model_state_dict=self._model.load)
+            wrap_start(trainer, _run_sanity_check=_skip)
         if before_environment:
             outputs.reuse_versions(trainer, session.notes.get("versions", []))
         self._journal = outputs.Journal(trainer, session, self._overrides)
@@ -78,7 +82,7 @@ class Fit:
         self._batching = Batching(trainer, session, self._overrides, self._position.watch)
         if before_environment:
             self._batching.seed_as_at_first(before_environment)
-        wrap(connector, restore_training_state=self._before_training)
+        wrap_start(connector, restore_training_state=self._before_training)
         wrap(trainer._signal_connector, register_signal_handlers=_skip)  # it would stop with nothing saved
         wrap(trainer._logger_connector, log_metrics=self._log_metrics)
         wrap(trainer.fit_loop, run=self._run, on_run_end=self._end)
@@ -89,11 +93,6 @@ class Fit:
         self._overrides.close()
         if self._started and isinstance(error, Exception):
             self.session.failed(error)
-
-    def _wrap(self, target: Any, **wrappers: Callable[..., Any]) -> None:
-        """Each wrapper gets the method that it replaces as its first argument."""
-        methods = {name: partial(wrapper, getattr(target, name)) for name, wrapper in wrappers.items()}
-        self._overrides.enter_context(overridden(target, **methods))
 
     def _before_training(self, restore_training_state: Callable[[], None]) -> None:
         trainer = self._trainer
@@ -108,6 +107,7 @@ class Fit:
             restore_training_state()  # from the script's own ckpt_path, if it has one
 
     def _run(self, run: Callable[[], None]) -> None:
+        self._starting.close()
         if self._saved:
             self._resume()
         else:
@@ -135,7 +135,7 @@ class Fit:
             session.handler.end_step()
             by_the_clock = getattr(self._trainer, "_val_check_time_interval", None)  # so ranks may differ
             if not by_the_clock and epochs._should_check_val_fx(fetcher):
-                session.save_before_evaluation()
+                session.save_before_evaluation(first=not self._has_validated)
 
     def _note_total(self) -> None:
         left = steps_to_go(self._trainer)
@@ -154,6 +154,7 @@ class Fit:
         )
 
     def _start_validation(self, start: Callable[[], None]) -> None:
+        self._has_validated |= not self._trainer.sanity_checking
         self.session.pause()
         start()
 
@@ -265,6 +266,12 @@ class Fit:
             over = saved["finished"] or trainer.is_last_batch
             self._position.go_back(epoch_is_over=over, between_batches=session.handler.exit_if_noticed)
         saved["random"].restore()
+
+
+def _wrap(overrides: ExitStack, target: Any, **wrappers: Callable[..., Any]) -> None:
+    """Each wrapper gets the method that it replaces as its first argument."""
+    methods = {name: partial(wrapper, getattr(target, name)) for name, wrapper in wrappers.items()}
+    overrides.enter_context(overridden(target, **methods))
 
 
 def _skip(_method: Callable[[], None]) -> None:

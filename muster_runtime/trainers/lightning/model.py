@@ -15,7 +15,9 @@ from muster_runtime.trainers.lightning.package import PACKAGES, is_sharded, part
 def holders(trainer: Any) -> Iterator[Holder]:
     """The objects of the script whose attributes are part of the run's state."""
     for path, module in trainer.lightning_module.named_modules():
-        yield from holders_in(f"model.{path}", module)
+        # A sharding strategy keeps its own bookkeeping on the layers.
+        if not is_sharded(trainer) or not path or hasattr(module, "_reductions"):
+            yield from holders_in(f"model.{path}", module)
     yield from holders_in("datamodule", trainer.datamodule)
     seen: Counter[str] = Counter()
     for callback in trainer.callbacks:
@@ -32,7 +34,6 @@ class Model:
         self._module = trainer.lightning_module
         self._unsaved_buffers: dict[str, tuple[torch.Tensor, int]] = {}
         self._held: dict[str, torch.Tensor] = {}
-        self._restored = False
         self._load_later: Callable[[], None] | None = None
 
     def watch_buffers(self) -> None:
@@ -62,7 +63,7 @@ class Model:
         try:
             load_weights(checkpoint, **options)
         except RuntimeError:
-            if self._restored or checkpoint["state_dict"].keys() <= self._module.state_dict().keys():
+            if checkpoint["state_dict"].keys() <= self._module.state_dict().keys():
                 raise
             self._load_later = partial(load_weights, dict(checkpoint), **options)
 
@@ -72,7 +73,7 @@ class Model:
             self._held = {name: each.detach().to("cpu", copy=True) for name, each in self._tensors()}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        held, self._held, self._restored = self._held, {}, True
+        held, self._held = self._held, {}
         for name, tensor in self._tensors():
             if name in held and held[name].shape == tensor.shape:
                 tensor.detach().copy_(held[name])

@@ -189,6 +189,10 @@ class Model(pl.LightningModule):
         self.log("val_loss", loss + abs(self.current_epoch - 1) * 10)
         self.log("val_synced", loss, sync_dist=True)
 
+    def on_fit_end(self):
+        if "tests_itself" in WITH:
+            self.trainer.test(self, self.trainer.datamodule, ckpt_path="best", verbose=False)
+
     def test_step(self, batch):
         pass
 

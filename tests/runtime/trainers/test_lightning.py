@@ -124,7 +124,7 @@ VARIANTS = {
     "skipping": {"uses": "impatient augmentation", "options": {"samples": 60}, "max_epochs": 1},
     "skipping in workers": {"uses": "impatient", "options": {"samples": 60}, "loader": {"num_workers": 1}},
     "drawing workers": {"uses": "impatient augmentation", "loader": {"num_workers": 1}},
-    "late layer": {"uses": "teacher lazy_file dropout"},
+    "late layer": {"uses": "teacher lazy_file tests_itself dropout"},
     "built-in callbacks": {"uses": "built_in dropout", "max_epochs": 5, "gradient_clip_val": 0.1},
     "pytorch_lightning": {"uses": "dropout", "options": {"package": "pytorch_lightning"}},
 }
@@ -218,8 +218,8 @@ def test_the_best_model_survives_a_move_to_a_host_without_its_folder(script):
 @both_releases
 def test_killed_after_a_better_model_was_saved_it_leaves_the_same_files(script, release):
     run = script(release)
-    run.preempt("step 5")
     run.attempt(-signal.SIGKILL, die_at="step 24")
+    assert run.job.committed_steps() == [11], "it saved before its first validation"
     run.attempt()
     assert run.result == run.undisturbed().result
 
