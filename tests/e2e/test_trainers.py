@@ -51,7 +51,7 @@ def test_it_runs_unmodified_and_with_its_callback_is_preempted_and_ends_the_same
 
     # The first attempt dawdles, so that it cannot finish first however busy the machine.
     command = (
-        f"echo tracking $WANDB_RUN_ID; [ $MUSTER_ATTEMPT = 1 ] && export STEP_SECONDS=1; python {script}"
+        f"echo tracking $WANDB_RUN_ID; [ $MUSTER_ATTEMPT = 1 ] && export STEP_SECONDS=1; exec python {script}"
     )
     job = submit(cluster, environment, command, checkpoints=True)
     cluster.await_log(job, "\nstep 2\n", timeout=240)

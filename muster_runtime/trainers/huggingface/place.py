@@ -132,18 +132,17 @@ class Feed:
         self._set_order(passes_later=0)
         if isinstance(loader, DealtLoader):
             return loader.turns_from(turn)
-        rest: Iterator[Any]
         if turn > 1 and _can_skip_unloaded(self.loader):
             inner = getattr(loader, "base_dataloader", loader)
             with overridden(inner, batch_sampler=_Skipping(inner.batch_sampler, turn - 1)):
-                rest = iter(loader)
+                rest: Iterator[Any] = iter(loader)
                 next(rest, None)
             return rest
         if turn > 1:
             logger.info("Reading %d batches again, to find the place in the data", turn)
-        rest = iter(loader)
-        _exhaust(islice(rest, turn))
-        return rest
+        batches: Iterator[Any] = iter(loader)
+        _exhaust(islice(batches, turn))
+        return batches
 
     def _start_workers(self) -> None:
         """Persistent workers are seeded once, in the first epoch, and carry their state from there."""

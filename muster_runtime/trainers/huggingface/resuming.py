@@ -104,9 +104,10 @@ class Resumption:
     def before_training(self) -> None:
         trainer, moment = self._trainer, self.moment
         trainer.state.global_step = self._state["global_step"]
-        vars(trainer).update(
-            {name: value for name, value in moment.tallies.items() if hasattr(trainer, name)}
-        )
+        for name in TALLIES:
+            if hasattr(trainer, name):
+                begun_with = getattr(trainer, name) + 0  # a plain number, where Trainer has copied the step
+                setattr(trainer, name, moment.tallies.get(name, begun_with))
 
     def before_epochs(self) -> None:
         """To Trainer, what is left of the epoch is an epoch. Its releases differ in how they count the turns

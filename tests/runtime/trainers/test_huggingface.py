@@ -41,7 +41,8 @@ class Script:
         return gang
 
     def preempt(self, moment, size=None, **options):
-        return self.run(42, size, notice_at=moment, **options)
+        first, *_ = self.run(42, size, notice_at=moment, **options)
+        assert f"saved at step {first.report()['step']}:" in first.errors, first.errors
 
     def goes_back_from(self, size, **options):
         gang = self.run(42, size, **options)
