@@ -48,6 +48,15 @@ class Batching:
                 session.go_back(plan["reason"])
             overrides.enter_context(overridden(trainer, accumulate_grad_batches=plan["accumulation"]))
             self._resized = Resized(trainer, overrides, plan["size"])
+            if plan["ddp"] and not torch.distributed.is_initialized():
+                # Lightning makes no group for a lone process, but the script may count on one.
+                torch.distributed.init_process_group(
+                    "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+                )
+
+    @property
+    def is_resized(self) -> bool:
+        return self._resized is not None
 
     def seed_as_at_first(self, before_environment: RandomState) -> None:
         """DDP seeds anew as it starts, and a lone process does not. That matters if `setup` splits data."""

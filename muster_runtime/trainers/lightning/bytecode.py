@@ -73,6 +73,22 @@ def reads(code: CodeType, variable: str) -> bool:
     return any(variable in _as_tuple(each.argval) for each in loads)
 
 
+def stores_in(codes: Iterable[CodeType]) -> set[str]:
+    """The attributes that they assign to."""
+    return {
+        each.argval for code in codes for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"
+    }
+
+
+def returns_none(code: CodeType) -> bool:
+    steps = list(dis.get_instructions(code))
+    return any(
+        (last.opname == "RETURN_CONST" and last.argval is None)
+        or (last.opname == "RETURN_VALUE" and before.opname == "LOAD_CONST" and before.argval is None)
+        for before, last in zip(steps, steps[1:])
+    )
+
+
 def takes_remainder(code: CodeType) -> bool:
     return any(each.opname == "BINARY_MODULO" or each.argrepr == "%" for each in dis.get_instructions(code))
 

@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 import torch
 
+from muster_runtime.errors import MusterError
 from muster_runtime.trainers.lightning import checkpoint, loops, metrics, outputs
 from muster_runtime.trainers.lightning.attributes import Attributes
 from muster_runtime.trainers.lightning.batching import Batching
@@ -43,6 +44,7 @@ class Fit:
         self._saved: dict[str, Any] = {}  # this rank's part of the checkpoint, until it has been restored
         self._loaded: dict[str, Any] = {}  # and Lightning's
         self._started = False
+        self._is_resized = False
         self._declared = False
         self._has_validated = False
         self._finished = False
@@ -80,6 +82,7 @@ class Fit:
         self._journal = outputs.Journal(trainer, session, self._overrides)
         self._position = Position(trainer, self._overrides, self._attributes, self._saved.get("position"))
         self._batching = Batching(trainer, session, self._overrides, self._position.watch)
+        self._is_resized = self._batching.is_resized
         if before_environment:
             self._batching.seed_as_at_first(before_environment)
         wrap_start(connector, restore_training_state=self._before_training)
@@ -92,6 +95,8 @@ class Fit:
     def close(self, error: BaseException | None) -> None:
         self._overrides.close()
         if self._started and isinstance(error, Exception):
+            if self._saved and self._is_resized and not isinstance(error, (OSError, MusterError)):
+                self.session.go_back(f"it raises {error!r}")
             self.session.failed(error)
 
     def _before_training(self, restore_training_state: Callable[[], None]) -> None:

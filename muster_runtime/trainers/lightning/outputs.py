@@ -32,8 +32,12 @@ def versions(trainer: Any) -> list[int | str | None]:
 def reuse_versions(trainer: Any, saved: list[int | str | None]) -> None:
     """Otherwise each attempt would log to a new `version_N`, and keep its models there."""
     for logger, version in zip(trainer.loggers, saved):
-        if _has_folder(logger) and logger._version is None:  # or the script may have built paths from it
+        # Once it has a version, the script may have built paths from it.
+        if version is not None and _has_folder(logger) and logger._version is None:
             logger._version = version
+            if trainer.is_global_zero and is_built_in(logger, "CSVLogger"):
+                # The checkpoint has a copy. Lightning 2.2 fails on a file with columns that it has not seen.
+                Path(logger.log_dir, "metrics.csv").unlink(missing_ok=True)
 
 
 def save(trainer: Any, directory: Path) -> None:

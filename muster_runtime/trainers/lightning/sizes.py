@@ -15,6 +15,8 @@ from muster_runtime.trainers.lightning.bytecode import (
     of_layers,
     reachable,
     reads,
+    returns_none,
+    stores_in,
     takes_remainder,
     texts_in,
 )
@@ -37,6 +39,7 @@ ACROSS_RANKS = frozenset(
         "num_nodes",
     }
 )
+FREEZING = frozenset({"requires_grad_", "freeze", "unfreeze"})
 
 
 def allowed(plan: BatchPlan, *, may_shrink: bool, may_grow: bool) -> list[int]:
@@ -71,6 +74,8 @@ def reason_to_stay(trainer: Any, recipes: dict[str, Recipe | None]) -> str | Non
     hooks = (code_of(each.on_train_batch_start) for each in (model, *trainer.callbacks))
     if any(reads(code, "batch") for code in hooks if code):
         return "its on_train_batch_start works on the batch"
+    if _changes_what_is_trained(trainer):
+        return "it freezes or unfreezes layers as it trains"
     step = [*reachable(model, model.training_step), *of_layers(model)]
     if name := min(ACROSS_RANKS & names_in(step), default=None):
         return f"its training step uses {name}"
@@ -96,9 +101,24 @@ def reason_not_to_grow(trainer: Any) -> str | None:
         logged_as = name.rpartition("_")[0] if name.endswith(("_epoch", "_step")) else name
         if not trainer.enable_validation or "train" in name or logged_as in texts:
             return f"it monitors {name}, which is logged in training"
+    if step and returns_none(step[0]):
+        return "its training_step may skip a batch"
     if "sync_dist" in texts and any(reads(code, "batch_idx") and takes_remainder(code) for code in step):
         return "it may sync a logged value in only some batches"
     return None
+
+
+def _changes_what_is_trained(trainer: Any) -> bool:
+    """DDP averages the gradients of just those parameters that were trainable as it started."""
+    if any(is_built_in(each, "BaseFinetuning") for each in trainer.callbacks):
+        return True
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        for name in dir(type(owner)):
+            if name.startswith(("on_train", "on_fit_start", "training_step")) and name != "on_train_end":
+                codes = list(reachable(owner, getattr(owner, name)))
+                if FREEZING & names_in(codes) or "requires_grad" in stores_in(codes):
+                    return True
+    return False
 
 
 def _monitored(trainer: Any) -> set[str]:
@@ -130,6 +150,9 @@ class FirstBatch:
         for name, buffer in self._model.named_buffers():
             if name not in self._buffers or not torch.equal(buffer.cpu(), self._buffers[name]):
                 return f"each batch updates {name}"
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad and parameter.grad is None:
+                return f"its steps do not use {name}, which DDP refuses"
         if self._shuffles_globally and not any(
             torch.equal(torch.get_rng_state(), each) for each in self._idle()
         ):

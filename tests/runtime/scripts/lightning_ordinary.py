@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torchmetrics
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, random_split
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, random_split
 
 from tests.runtime.scripts.scenario import OPTIONS, reach, say
 
@@ -25,6 +25,7 @@ if os.environ.get("MUSTER_HOOKS") == "on":  # as an agent's sitecustomize does
 
 OPTIONS.update(json.loads(os.environ["THIS_ATTEMPT"]))  # other arguments would make it another run
 pl = importlib.import_module(OPTIONS.get("package", "lightning.pytorch"))
+pl.__version__ = OPTIONS.get("version", pl.__version__)
 WITH = set(OPTIONS.get("uses", "").split())
 FOLDER = Path(OPTIONS["folder"])
 torch.set_default_dtype(torch.float64)
@@ -97,6 +98,7 @@ class Counting:
 
 class Data(pl.LightningDataModule):
     def setup(self, stage):
+        assert "alone" not in WITH or self.trainer.world_size == 1, "one device only"
         count = OPTIONS.get("samples", 21)
         self.train, self.held_out = random_split(Samples(count + 7), [count, 7])
         self.reloads = 0
@@ -110,6 +112,10 @@ class Data(pl.LightningDataModule):
             return DataLoader(self.train, sampler=Rotating(len(self.train)), **options)
         if "stateful" in WITH:
             return Counting(DataLoader(self.train, **options))
+        if "distributed_sampler" in WITH:
+            return DataLoader(
+                self.train, sampler=DistributedSampler(self.train, seed=9, drop_last=True), **options
+            )
         if "generator" in WITH:
             options["generator"] = torch.Generator().manual_seed(5)
         self.reloads += 1
@@ -139,6 +145,7 @@ class Model(pl.LightningModule):
         )
         self.head = nn.Linear(6, 1)
         self.error = torchmetrics.MeanAbsoluteError().set_dtype(torch.float64)
+        self.spare = nn.Linear(1, 1) if "unused" in WITH else None
         self.losses, self.history = [], []
         self.automatic_optimization = "manual" not in WITH
         self.body.requires_grad_("unfreeze" not in WITH)
@@ -152,13 +159,8 @@ class Model(pl.LightningModule):
 
     def on_train_start(self):
         if "teacher" in WITH:
-            self.teacher = copy.deepcopy(self.head).requires_grad_(False)
+            self.teacher = copy.deepcopy(self.head)
         nn.init.zeros_(self.head.bias)
-
-    def on_train_epoch_start(self):
-        if "unfreeze" in WITH and self.current_epoch == 1:
-            self.body.requires_grad_(True)
-            self.trainer.optimizers[0].add_param_group({"params": self.body.parameters(), "lr": 0.01})
 
     def training_step(self, batch, batch_idx):
         reach(f"step {self.global_step + 1}")
@@ -229,6 +231,20 @@ class Contrastive(Model):
         return self.all_gather(inputs.mean()).mean()
 
 
+class Unfreezing(Model):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.body.requires_grad_(True)
+            self.trainer.optimizers[0].add_param_group({"params": self.body.parameters(), "lr": 0.01})
+
+
+class Skipping(Model):
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 7:
+            return None
+        return super().training_step(batch, batch_idx)
+
+
 class Annealing(Model):
     seen = 0
 
@@ -283,9 +299,8 @@ def weights(model):
 def main():
     sys.stdout = sys.stderr  # for the progress bar
     pl.seed_everything(OPTIONS.get("seed", 3))
-    model = (Contrastive if "all_gather" in WITH else Annealing if "counter" in WITH else Model)(
-        OPTIONS.get("lr", 0.05)
-    )
+    kinds = {"all_gather": Contrastive, "counter": Annealing, "unfreeze": Unfreezing, "skip": Skipping}
+    model = next((kinds[name] for name in WITH & set(kinds)), Model)(OPTIONS.get("lr", 0.05))
     data, average = Data(), Average()
     trainer = make_trainer(average, default_root_dir=FOLDER)
     if "tuner" in WITH:

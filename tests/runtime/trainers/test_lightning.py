@@ -159,7 +159,10 @@ def test_resized_either_way_it_keeps_each_steps_samples_and_its_schedule(script,
             (1, 3, 1, 3),
             {"uses": "generator plateau", "accumulate_grad_batches": 3, "limit_train_batches": 10},
         ),
-        ((2, 1, 2, 1), {"uses": "batch_norm divided_batch", "loader": {"drop_last": True}}),
+        (
+            (2, 1, 2, 1),
+            {"uses": "batch_norm divided_batch distributed_sampler", "loader": {"drop_last": True}},
+        ),
         ((4, 2, 1, 2), {"uses": "plateau", "loader": {"num_workers": 1, "persistent_workers": True}}),
         (
             (2, 1, 4, 4),
@@ -233,6 +236,9 @@ def test_killed_after_a_better_model_was_saved_it_leaves_the_same_files(script, 
         ({"uses": "sampler", "accumulate_grad_batches": 2}, [1], "a loader or sampler of its own"),
         ({"uses": "all_gather", "accumulate_grad_batches": 2}, [1], "uses all_gather"),
         ({"uses": "counter", "accumulate_grad_batches": 2}, [1], "a count of its own in seen"),
+        ({"uses": "unfreeze", "accumulate_grad_batches": 2}, [1], "unfreezes layers"),
+        ({"uses": "unused", "accumulate_grad_batches": 2}, [1], "do not use spare.weight"),
+        ({"uses": "skip", "accumulate_grad_batches": 2}, [1], "may skip a batch"),
         ({"uses": "manual"}, [1], "optimizes manually"),
     ],
 )
@@ -240,6 +246,19 @@ def test_it_tells_the_scheduler_which_sizes_keep_the_result(script, variant, siz
     report = script(**variant).preempt("step 2").report()
     assert report["world_sizes"] == sizes
     assert reason in report["size_reason"]
+
+
+def test_a_release_that_is_too_old_is_named_before_step_1_and_trains_as_ever(script):
+    run = script(options={"version": "2.1.4"})
+    assert "Lightning 2.1.4 is not supported; 2.2 and later are" in run.attempt().errors
+    assert (len(run.samples), run.job.committed_steps()) == (33, [])
+
+
+def test_a_random_draw_in_on_save_checkpoint_does_not_change_the_run(script):
+    run = script(uses="draws_to_save dropout")
+    run.preempt("step 2")
+    run.attempt()
+    assert_same(run, run.undisturbed())
 
 
 def test_it_reports_its_total_and_what_it_logs(script):
@@ -251,7 +270,11 @@ def test_it_reports_its_total_and_what_it_logs(script):
 
 @pytest.mark.parametrize(
     ("uses", "reason"),
-    [("sampler", "sampler of its own"), pytest.param("own_total", "LambdaLR's factor", marks=thorough)],
+    [
+        ("sampler", "sampler of its own"),
+        ("alone", "one device only"),
+        pytest.param("own_total", "LambdaLR's factor", marks=thorough),
+    ],
 )
 def test_at_a_size_that_would_change_the_result_it_goes_back(script, uses, reason):
     run = script(uses=uses, accumulate_grad_batches=2)
