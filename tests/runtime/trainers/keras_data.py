@@ -25,9 +25,17 @@ def shuffled(x, y):
 
 
 def dataset(x, y):
+    import tensorflow as tf
+
     noise = keras.layers.RandomBrightness(0.2, value_range=(-9, 9))
     batches = shuffled(x, y).shuffle(5).batch(BATCH)
-    noisy = batches.map(lambda x, y: (noise(x[:, :, None, None])[:, :, 0, 0], y)).prefetch(2)
+    noisy = batches.map(lambda x, y: (noise(x[:, :, None, None])[:, :, 0, 0], y))
+    if keras.backend.backend() == "tensorflow":
+        noisy = noisy.prefetch(2)
+    else:  # Keras looks at one batch first, and how much noise is drawn for that must not depend on timing
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        noisy = noisy.with_options(options)
     return {"x": noisy, "validation_data": shuffled(x, y).batch(20)}
 
 
