@@ -50,6 +50,7 @@ class Resumed:
     """The checkpoint that this attempt goes on from."""
 
     directory: Path
+    step: int
     world_size: int
     inherited: bool  # another job wrote it, or release 0.1
     facts: dict[str, Any]
@@ -106,7 +107,9 @@ class Gang:
     def _resume(self, chosen: Message) -> bool:
         assert self._member
         directory = self._plan.checkpoint_dir / chosen["folder"]
-        self.resumed = Resumed(directory, chosen["world_size"], chosen["inherited"], chosen["facts"])
+        self.resumed = Resumed(
+            directory, chosen["step"], chosen["world_size"], chosen["inherited"], chosen["facts"]
+        )
         if limit := self._limit_broken(self.resumed):
             return self.go_back(limit)
         logger.info("Resuming from step %d", chosen["step"])
@@ -115,6 +118,11 @@ class Gang:
         self._progress.restored(chosen["step"])
         self._member.resume_from(chosen["step"])
         return self._plan.restores_later or self.restored()
+
+    def restore_again(self) -> None:
+        """Does nothing once the run has moved on from its checkpoint."""
+        if self.resumed and self.resumed.step == self._progress.step:
+            self._plan.restore(self.resumed.directory)
 
     def _limit_broken(self, resumed: Resumed) -> SizeLimit | None:
         old, new = resumed.world_size, self._place.world_size

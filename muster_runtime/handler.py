@@ -14,7 +14,7 @@ from typing import Any, Callable, ClassVar, ContextManager, Iterable, Iterator, 
 from muster_runtime import split
 from muster_runtime.agreement.timing import Every
 from muster_runtime.batches.loader import Batches
-from muster_runtime.batches.position import Position
+from muster_runtime.batches.position import Position, Rounds
 from muster_runtime.declaration import declare
 from muster_runtime.environment import find_place, in_muster
 from muster_runtime.errors import MusterError, describe
@@ -22,6 +22,7 @@ from muster_runtime.gang import Bystander, Gang, Plan
 from muster_runtime.notices import SignalListener, WatcherThread
 from muster_runtime.platforms import Notice
 from muster_runtime.progress import Progress, Reporter
+from muster_runtime.runs.identity import identify_run
 from muster_runtime.sizes import SizeLimit, batch_is_fixed
 from muster_runtime.tensorflow.adapter import CheckpointAdapter, is_end_of_data, place_in_cluster
 from muster_runtime.termination import TerminationConfig
@@ -193,11 +194,10 @@ class WorkerPreemptionHandler:
         choices: dict[str, Any] = {"epochs": epochs, "shuffle": shuffle, "seed": seed, "drop_last": drop_last}
         return Batches(self, self._place_in_data(), dataset, batch_size, options=loader_options, **choices)
 
-    def epochs(self, count: int) -> range:
+    def epochs(self, count: int) -> Rounds:
         """`range(count)`, without the epochs of `batches` that earlier attempts have left behind."""
-        position = self._place_in_data()
-        position.skip_finished_epochs()
-        return range(position.epoch, count)
+        call = identify_run(alone=False)
+        return self._place_in_data().rounds(count, call.call_site + call.loops)
 
     def limit_sizes(self, world_sizes: Iterable[int], reason: str) -> None:
         """Says that the run can go on only with these numbers of processes. Every rank must call it."""
@@ -243,6 +243,8 @@ class WorkerPreemptionHandler:
         if self._batch_of_step == self.total_runs:
             self._save_wanted = True  # nothing says whether the batch in hand has been trained on yet
         else:
+            if self._position:
+                self._position.before_save(finished=False)
             self._save(required=True)
 
     def paused(self) -> ContextManager[None]:
@@ -261,6 +263,8 @@ class WorkerPreemptionHandler:
         if self._progress.finished:
             return
         self._check_usable()
+        if self._position:
+            self._position.before_save(finished=True)
         with self._sharing_errors():
             self._gang.save(required=True, last=True, anew=anew)
         if self._progress.restart_reason:
@@ -296,9 +300,18 @@ class WorkerPreemptionHandler:
     def _place_in_data(self) -> Position:
         if self._position is None:
             resumed = self._gang.resumed
-            self._position = Position(resumed.facts.get("position") if resumed else None)
+            self._position = Position(
+                resumed.facts.get("position") if resumed else None,
+                self._restore_again,
+                may_go_on=not in_muster() or bool(resumed and resumed.inherited),
+            )
             self._gang.facts["position"] = self._position.state
         return self._position
+
+    def _restore_again(self) -> None:
+        assert isinstance(self._gang, Gang)
+        with self._sharing_errors(), self.paused():
+            self._gang.restore_again()
 
     def _step_through(self, batches: Iterator[Any]) -> Iterator[Any]:
         while not self._progress.finished and (batch := next(batches, batches)) is not batches:

@@ -92,8 +92,16 @@ class Batches:
         return whole + bool(rest and not self._drop_last)
 
     def _batches(self) -> Iterator[Any]:
+        try:
+            yield from self._through_epochs()
+        finally:
+            self._position.leave_loop()
+
+    def _through_epochs(self) -> Iterator[Any]:
         for _ in count() if self._epochs is None else range(self._epochs):
             self.epoch, first = self._position.begin_epoch()
+            if first is None and self.epoch == self._position.epoch:
+                return
             if first is None:
                 continue
             yield from self._from_indexed(first) if self._indexed else self._from_stream(first)
