@@ -27,6 +27,9 @@ _PLACE_VARIABLES = re.compile(
     r"|(MUSTER|MASTER|TORCH|TORCHELASTIC|NCCL|GLOO|ACCELERATE|OMPI|PMIX?|HYDRA|_?CONDA|UV|VIRTUAL|LC)_\w*"
 )
 _RANK_ARGUMENT = re.compile(r"--local[-_]rank=\d+")
+_SETTINGS_OPTION = re.compile(r"-c$|-.*(conf|cfg|param|setting)", re.IGNORECASE)
+_SETTINGS_FILE = re.compile(r".*(\.(ya?ml|toml|ini|gin)$|(conf|cfg|param|setting)[^/]*$)", re.IGNORECASE)
+_MOST_SETTINGS_BYTES = 1 << 20
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 
 
@@ -35,6 +38,7 @@ class Identity(NamedTuple):
     arguments: str  # with the variables that the job's command has set for it
     call_site: str = ""
     loops: str = ""  # the values of those around the call
+    settings: str = ""  # what the files of settings among its arguments hold
 
 
 # Set in a process that a trainer has spawned, to the identity of the call in its parent.
@@ -54,7 +58,7 @@ def identify_run(*, alone: bool) -> Identity:
     call_site, loops = _digest(list(map(_place, _users_frames()))), identify_loops()
     if alone and (rank := os.environ.get("RANK", "0")) != "0":
         loops += f" of rank {rank}"
-    return identify_process()._replace(call_site=call_site, loops=loops)
+    return identify_process()._replace(call_site=call_site, loops=loops, settings=_digest(list(_settings())))
 
 
 def identify_loops(*, from_a_head: bool = False) -> str:
@@ -84,6 +88,16 @@ def _digest(texts: Sequence[str]) -> str:
         if len(folder := os.environ.get(name, "")) > 1:
             text = text.replace(folder, f"${name}")
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
+
+
+def _settings() -> Iterator[str]:
+    """Other files are left out, since a run's own results and logs change between attempts."""
+    words = [word for argument in (hooks.command or sys.argv)[1:] for word in argument.split("=", 1)]
+    for before, word in zip(["", *words], words):
+        if _SETTINGS_OPTION.match(before) or _SETTINGS_FILE.match(word):
+            with suppress(OSError):
+                if (path := Path(word)).is_file() and path.stat().st_size <= _MOST_SETTINGS_BYTES:
+                    yield os.fsdecode(path.read_bytes())
 
 
 def _own_variables() -> list[str]:

@@ -54,12 +54,18 @@ def match(runs: Sequence[Run], identity: Identity, me: Holder) -> Run | None:
     free = [run for run in runs if is_free(run, me)]
     if exact := [run for run in free if run.identity == identity]:
         return exact[0]
+    twin = next((run for run in free if run.identity and run.identity[:4] == identity[:4]), None)
+    if twin and _outlives_its_settings(twin, me):
+        return twin
     saved = [run for run in free if run.has_checkpoints]
     if unrecorded := [run for run in saved if run.identity is None]:
         return unrecorded[0]
     if saved and all(_is_inherited(run, me) for run in runs):
         if len(saved) > 1:
-            raise _doubt(saved)
+            raise CheckpointError(
+                f"the job that this one resumes from trained {len(saved)} times, and this run is like none "
+                "of those. To go on with one, give it the same script, arguments and settings"
+            )
         return saved[0]
     alike = [run for run in saved if _may_be(run, identity, me)]
     if not alike:
@@ -75,6 +81,13 @@ def is_free(run: Run, me: Holder) -> bool:
     if run.holder is None or not run.holder.shares_attempt_with(me):
         return True
     return not run.finished and (run.holder.pid == me.pid or not _is_alive(run.holder.pid))
+
+
+def _outlives_its_settings(run: Run, me: Holder) -> bool:
+    """After a command that finished or failed, a shell may have written the settings of its next run."""
+    if run.holder and run.holder.shares_attempt_with(me):
+        return False
+    return not run.finished or run.whole_command or _is_inherited(run, me)
 
 
 def _may_be(run: Run, identity: Identity, me: Holder) -> bool:
@@ -97,8 +110,8 @@ def _doubt(runs: Sequence[Run]) -> CheckpointError:
     folders = " or ".join(str(run.folder) for run in runs[:5])
     return CheckpointError(
         f"cannot tell whether this run continues the one in {folders}: the job trains more than once, and "
-        "the script, its arguments or the place of the call have changed. Keep those the same in every "
-        "attempt, or give each run a checkpoint_dir of its own"
+        "the script, its arguments, its settings or the place of the call have changed. Keep those the same "
+        "in every attempt, or give each run a checkpoint_dir of its own"
     )
 
 

@@ -153,5 +153,5 @@ def _check_one_world(world_size: int) -> None:
     if world_size < replicas and not under_torchrun():
         raise AgreementError(
             f"the job has {replicas} replicas, but the trainer's world size is {world_size}, so they would "
-            "train apart. Check that the job's framework is pytorch, and that the script sets no size"
+            "train apart. Give the job the framework pytorch (`--framework pytorch`), and the script no size"
         )

@@ -33,6 +33,10 @@ def attempt(job):
 LOOPS = {
     "in the shell": (ONE_SEED, "for seed in 1 2 3; do {skip} $train $seed; done"),
     "by a variable": (ONE_SEED, "for seed in 1 2 3; do {skip} SEED=$seed $train; done"),
+    "by a file of settings": (
+        "count(int(Path('run.json').read_text()))",
+        "for seed in 1 2 3; do echo $seed >run.json; {skip} $train --config run.json; done",
+    ),
     "in the script": ("for seed in (1, 2, 3):\n    {skip}count(seed)", "exec $train"),
     "with no total": ("for seed in (1, 2, 3):\n    {skip}count(seed, total=False)", "exec $train"),
     "in stages": ("seed = 1; {skip}count(1)\nseed = 2; {skip}count(2)\ncount(3)", "exec $train"),
@@ -57,7 +61,7 @@ def test_each_run_goes_on_from_its_own_step(attempt, job, name, skipping):
     assert latest_checkpoint(job.checkpoints).directory.parent.name == "run-3"
 
 
-@pytest.mark.parametrize("name", ["in the shell", "by a variable", "in the script", "in stages"])
+@pytest.mark.parametrize("name", [name for name in LOOPS if name != "with no total"])
 def test_a_run_that_never_began_does_not_take_the_skipped_one_before_it(attempt, name):
     attempt(*loop(name, True), 42, killed_after=104)
     assert attempt(*loop(name, True))[1] == [204, 304]
@@ -85,6 +89,22 @@ def test_a_jobs_only_command_resumes_whatever_its_arguments(attempt, script):
     last = 100 * script.count("count")
     attempt(script, "$train --name monday; true", 42, notice=last + 1)
     assert attempt(script, "$train --name tuesday; true")[0] == [last + 2, last + 3, last + 4]
+
+
+def test_a_jobs_only_run_resumes_though_its_settings_hold_the_time(attempt):
+    attempt("count(1)", "echo monday >run.yaml; $train run.yaml; true", 42, notice=101)
+    assert attempt("count(1)", "echo tuesday >run.yaml; $train run.yaml; true")[0] == [102, 103, 104]
+
+
+def test_a_run_with_other_settings_does_not_take_over_one_that_crashed(attempt):
+    script, command = loop("by a file of settings", False)
+    assert attempt(script, f"set +e; {command}", crash=103)[1] == [204, 304]
+
+
+def test_another_job_is_told_how_to_choose_among_several_runs(attempt):
+    attempt(ONE_SEED, "$train 1; $train 2")
+    assert attempt(ONE_SEED, "$train 2 --more", 1, env={"MUSTER_JOB": "8"}) == ([], [])
+    assert "resumes from trained 2 times" in attempt.process.errors
 
 
 def test_a_jobs_only_run_is_found_from_another_branch_of_the_script(attempt):
