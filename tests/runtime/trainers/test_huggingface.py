@@ -42,7 +42,8 @@ class Script:
 
     def preempt(self, moment, size=None, **options):
         first, *_ = self.run(42, size, notice_at=moment, **options)
-        assert f"saved at step {first.report()['step']}:" in first.errors, first.errors
+        report = first.report()
+        assert report["step"] in (report["saved_step"], report["resumed_step"]), first.errors
 
     def goes_back_from(self, size, **options):
         gang = self.run(42, size, **options)
