@@ -46,6 +46,11 @@ LIKELY_LOCATIONS = (
 SWITCHES = (
     *("PYTHONNOUSERSITE", "KERAS_BACKEND", "TF_USE_LEGACY_KERAS"),
     *("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_EVALUATE_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_ENDPOINT"),
+    *("HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"),
+    # Without these, the job would send out what its owner keeps at home.
+    *("DO_NOT_TRACK", "DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "WANDB_MODE", "WANDB_DISABLED"),
+    # Without these, it would compute something other than it does by hand.
+    *("PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TF_DETERMINISTIC_OPS"),
 )
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|KEY|CRED|AUTH|PRIVATE|COOKIE|SESSION|VAULT|^MUSTER_")
 # A password or a signature, as in https://me:word@host or s3://bucket?signature=...

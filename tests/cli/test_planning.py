@@ -211,6 +211,15 @@ def test_how_a_job_resumes(run, flags, expected):
     assert (spec.checkpoints, variables.get("MUSTER_HOOKS"), variables.get("MUSTER_FIXED_BATCH")) == expected
 
 
+def test_what_turns_reporting_off_or_makes_results_repeatable_is_passed(run, monkeypatch):
+    passed = {"WANDB_MODE": "offline", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONHASHSEED": "0"}
+    for name, value in (passed | {"OMP_NUM_THREADS": "1"}).items():
+        monkeypatch.setenv(name, value)
+    spec, said = run("--venv /envs/lab -- python sft.py")
+    assert spec.roles["worker"].env == passed
+    assert all(name in said for name in passed)
+
+
 def test_locations_are_passed_and_secrets_are_not(run, tmp_path, monkeypatch):
     passed = {"HF_HOME": "/nfs/hf", "HF_HUB_OFFLINE": "1", "TIMM_CACHE_DIR": str(tmp_path)}
     kept_back = {
