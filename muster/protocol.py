@@ -87,7 +87,8 @@ class Store(Message):
 
 
 class Stores(Message):
-    stores: list[Store]
+    stores: list[Store]  # those that nodes use come first
+    has_nodes: bool = True  # false while the pool has only a server that offers none
 
 
 class Resumable(Message):

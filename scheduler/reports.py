@@ -78,8 +78,10 @@ def receive_logs(agent: Agent | None, batch: LogBatch) -> LogReceipt:
 
 def known_stores(pool: str) -> Stores:
     """So that a host can find, without being told, the store that its pool already shares."""
-    pairs = Agent.objects.filter(pool=pool).order_by("pk").values_list("store", "store_path")
-    return Stores(stores=[Store(id=store, path=path) for store, path in dict.fromkeys(pairs)])
+    with_nodes = set(Node.objects.filter(agent__pool=pool).values_list("agent_id", flat=True))
+    agents = sorted(Agent.objects.filter(pool=pool), key=lambda agent: (agent.pk not in with_nodes, agent.pk))
+    pairs = dict.fromkeys((agent.store, agent.store_path) for agent in agents)
+    return Stores(stores=[Store(id=store, path=path) for store, path in pairs], has_nodes=bool(with_nodes))
 
 
 def _hear(agent: Agent, report: Report, actor: Actor) -> None:

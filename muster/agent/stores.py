@@ -68,12 +68,13 @@ def _choose_store(connection: Connection, pool: str, shared: Path | None, state:
 
 def _warn_of_a_second_store(connection: Connection, pool: str, shared: Path) -> None:
     with suppress(UnreachableError):
-        if stores := connection.stores(pool).stores:
+        known = connection.stores(pool)
+        if known.stores and known.has_nodes:
             logger.warning(
                 "%s is not the pool's store %s, so jobs that checkpoint cannot span this host and the "
                 "others. If it should be, mount it and start the agent again.",
                 shared,
-                stores[0].path,
+                known.stores[0].path,
             )
 
 
