@@ -115,6 +115,8 @@ def _facts(job: Job) -> Iterator[str]:
         run = f" in run {job['run']:,}" if job["run"] > 1 else ""
         saved = "" if job["checkpoint_step"] is None else f", saved at {job['checkpoint_step']:,}"
         yield f"Step: {job['step']:,}{total}{run}{saved}"
+    if job["state"] == "failed" and job["checkpoint_step"] is not None:
+        yield f"To go on from its checkpoint, run it again with --resume-from {job['id']}."
     if metrics := sorted(job["metrics"].items()):
         yield f"Metrics: {', '.join(f'{name} {about_number(value)}' for name, value in metrics)}"
     if job["size_reason"] and job["size_reason"] not in job["warnings"]:

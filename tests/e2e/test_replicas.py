@@ -1,7 +1,9 @@
 """Real processes under the real agent: what they are given, and how they are stopped."""
 
 import json
+import os
 import re
+import signal
 import sys
 
 import pytest
@@ -184,6 +186,28 @@ for step in range(handler.total_runs, 5):
     for index in (0, 1):
         assert "in stuck_in_a_collective" in cluster.logs(job, attempt=1, index=index)
     assert cluster.client.usage("job", job=job)[0]["hung"] > 0
+
+
+def test_the_status_of_a_killed_job_says_how_to_go_on_from_its_checkpoint(cluster):
+    script = """
+import os, sys, time
+from muster_runtime import WorkerPreemptionHandler
+
+print("pid", os.getpid(), flush=True)
+handler = WorkerPreemptionHandler(save=print, restore=print, checkpoint_every=2, total_steps=5)
+for step in range(handler.total_runs, 5):
+    handler.run(time.sleep, 600 if step == 3 and "stall" in sys.argv else 0)
+"""
+    job = cluster.submit([sys.executable, "-c", script, "stall"], checkpoints=True)
+    wait_until(lambda: cluster.client.job(job)["checkpoint_step"] == 2, "the checkpoint")
+    os.kill(int(re.search(r"pid (\d+)", cluster.await_log(job, "pid"))[1]), signal.SIGKILL)
+    cluster.await_state(job, "failed")
+    assert f"from its checkpoint, run it again with --resume-from {job}." in cluster.cli("status", job).stdout
+
+    again = cluster.submit([sys.executable, "-c", script], checkpoints=True, resume_from=job)
+    cluster.await_state(again, "succeeded")
+    assert cluster.client.attempts(again)[0]["resumed_step"] == 2
+    assert "--resume-from" not in cluster.cli("status", again).stdout
 
 
 def test_a_job_that_opts_in_is_restarted_when_its_log_falls_silent(cluster):
