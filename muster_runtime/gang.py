@@ -112,7 +112,7 @@ class Gang:
         )
         if limit := self._limit_broken(self.resumed):
             return self.go_back(limit)
-        logger.info("Resuming from step %d", chosen["step"])
+        logger.warning("Muster resumes rank %d from step %d", self._place.rank, chosen["step"])
         self._restoring, self._on_trial = True, chosen["on_trial"]
         self._plan.restore(directory)
         self._progress.restored(chosen["step"])

@@ -10,8 +10,8 @@ from typing import Any, Iterator, Protocol
 from muster_runtime.batches.fetching import collate, fetch, is_indexed
 from muster_runtime.batches.order import Shuffle
 from muster_runtime.batches.position import Position
+from muster_runtime.fingerprint import fingerprint
 from muster_runtime.sizes import MOST_SIZES, SizeLimit, divisors
-from muster_runtime.trainers.fingerprint import fingerprint
 
 
 class Loop(Protocol):

@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator, NoReturn
 
 from transformers import Trainer
 
-from muster_runtime.trainers.fingerprint import fingerprint
+from muster_runtime.fingerprint import fingerprint
 from muster_runtime.trainers.huggingface.files import Files
 from muster_runtime.trainers.huggingface.loaders import DealtLoader
 from muster_runtime.trainers.huggingface.memory import Memory

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras.src.backend.common import KerasVariable
 
-from muster_runtime.trainers.fingerprint import fingerprint
+from muster_runtime.fingerprint import fingerprint
 from muster_runtime.trainers.keras.fit import Fit
 from muster_runtime.trainers.keras.parts import Parts
 from muster_runtime.trainers.keras.pipelines import Pipeline, sample_of

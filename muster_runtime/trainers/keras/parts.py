@@ -11,7 +11,7 @@ from typing import Any, Iterator
 
 import keras
 
-from muster_runtime.trainers.fingerprint import fingerprint
+from muster_runtime.fingerprint import fingerprint
 from muster_runtime.trainers.keras import randomness
 from muster_runtime.trainers.keras.places import is_users
 from muster_runtime.trainers.keras.randomness import Access

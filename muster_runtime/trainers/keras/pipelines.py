@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, Iterator
 
-from muster_runtime.trainers.fingerprint import SAMPLES
+from muster_runtime.fingerprint import SAMPLES
 
 # These begin one pass over each input as their own pass begins, so one batch draws all of a pass's seeds.
 ONE_PASS = {

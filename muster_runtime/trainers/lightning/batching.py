@@ -8,8 +8,8 @@ from typing import Any, Callable
 
 import torch
 
+from muster_runtime.fingerprint import fingerprint
 from muster_runtime.trainers.dealing import BatchPlan
-from muster_runtime.trainers.fingerprint import fingerprint
 from muster_runtime.trainers.lightning import sizes
 from muster_runtime.trainers.lightning.loaders import Recipe, has_plain_order
 from muster_runtime.trainers.lightning.package import is_built_in, part

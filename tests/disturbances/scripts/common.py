@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 settings = SimpleNamespace(**json.loads(sys.argv[1]))
 torch.set_default_dtype(torch.float64)
@@ -39,7 +39,7 @@ class Net(torch.nn.Module):
         )
         # It adds nothing to the loss, but its gradient shows which samples a step has learnt from.
         self.seen = torch.nn.Parameter(torch.zeros(settings.samples))
-        register_optimizer_step_pre_hook(lambda *_: self.seen.grad is not None and tell(self.seen.grad))
+        register_optimizer_step_post_hook(lambda *_: self.seen.grad is None or tell(self.seen.grad))
 
     def forward(self, ids, x, labels):
         seen = self.seen[ids]

@@ -6,7 +6,7 @@ import numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster_runtime.trainers.fingerprint import fingerprint
+from muster_runtime.fingerprint import fingerprint
 
 
 class Files:
