@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 
+from django.utils import timezone
+
 from jobs.models import Job
 from jobs.states import JobState
 
+# A trainer shows that it saves only once training begins, after its imports and its data.
+START_UP_SECONDS = 120
 _LEFT_ALONE = "Muster does not restart it to resize it or to share its GPUs"
 
 
@@ -20,9 +24,16 @@ def _cautions(job: Job) -> Iterator[str]:
         yield limit.explanation
     if job.lost_work:
         yield job.lost_work if job.is_final else f"{job.lost_work} So {_LEFT_ALONE}. {_remedy(job)}"
-    elif job.checkpoints and job.started_at and not (job.shown_saving or job.is_final or job.is_array):
+    elif (
+        job.checkpoints and _is_past_start_up(job) and not (job.shown_saving or job.is_final or job.is_array)
+    ):
         doubt = "It has `checkpoints`, but has shown no sign yet that it saves."
         yield f"{doubt} So {_LEFT_ALONE}. {_remedy(job)}"
+
+
+def _is_past_start_up(job: Job) -> bool:
+    running = timezone.now() - job.placed_at if job.state == JobState.RUNNING and job.placed_at else None
+    return job.run_seconds + (running.total_seconds() if running else 0) >= START_UP_SECONDS
 
 
 def _remedy(job: Job) -> str:

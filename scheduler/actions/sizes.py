@@ -2,7 +2,7 @@
 
 from jobs.audit import SCHEDULER, record
 from jobs.models import Attempt, Job, Setback, SizeLimit
-from jobs.states import Goal
+from jobs.states import Goal, JobState, Outcome
 from jobs.writes import change
 from muster.protocol import Progress
 from muster.units import counted
@@ -34,6 +34,10 @@ def _choose_again(job: Job, attempt: Attempt, limit: SizeLimit, *, refuses: bool
         message = f"No longer pinned at {counted(role.count, role.name)}. {limit.explanation}"
         record("job.scaled", message, actor=SCHEDULER, job=job)
         change(role, pinned=False, count=job.spec.roles[role.name].replicas.count)
+        if attempt.stop_cause == Outcome.RESIZED:  # its reason names a size that the job will not have
+            change(attempt, reason=f"{attempt.reason} {message}")
+            if job.goal == Goal.RUN and job.state == JobState.STOPPING:
+                change(job, reason=attempt.reason)
     if job.goal == Goal.RUN and (refuses or job.target not in (None, *limit.sizes)):
         wanted = _gang(_last_to_train(job) or attempt)[role.name] if refuses else job.target
         change(job, target=role.count if role.pinned else nearest(limit.sizes, wanted or 0))

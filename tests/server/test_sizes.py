@@ -109,9 +109,12 @@ def test_a_scale_that_came_before_the_sizes_were_known_is_taken_back(world):
     job = start_at(world, 2)
     jobs.scale(job.pk, 3, actor=world.actor)
     train(world, job, **BATCH)
+    taken_back = job.events.filter(kind="job.scaled").last().message
+    assert taken_back.startswith("No longer pinned at 3 workers.") and BATCH["size_reason"] in taken_back
+    assert world.reload(job).reason.endswith(taken_back)
     restart(world, job)
     assert size(world, job) == 2
-    assert job.events.filter(kind="job.scaled").last().message.startswith("No longer pinned at 3 workers.")
+    assert job.attempts.first().reason.endswith(taken_back)
 
 
 def test_a_run_that_has_yet_to_step_is_kept_at_its_size_unless_its_owner_says_otherwise(world):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from jobs.cautions import cautions
+from jobs.cautions import START_UP_SECONDS, cautions
 from jobs.states import Conflict
 from muster.protocol import Evidence
 from scheduler.actions import jobs, nodes, resizing
@@ -86,6 +86,14 @@ def test_a_servers_handler_is_no_evidence(world):
     job = world.start({"framework": "tensorflow", "checkpoints": True, "roles": roles})
     ps = next(replica for replica in world.replicas(job) if replica.role == "ps")
     world.tell(ps, evidence=Evidence(catches_notice=True))
+    world.age(job, DAY)
+    assert NO_SIGN in said_of(world, job)
+
+
+def test_a_job_that_is_still_starting_up_is_not_warned(world):
+    job = world.start(**RIGID)
+    assert said_of(world, job) == ""
+    world.age(job, START_UP_SECONDS)
     assert NO_SIGN in said_of(world, job)
 
 
