@@ -272,7 +272,8 @@ class Preparation(Message):
     code: Name | None = None
     on_store: bool = False  # its working directory, so that every attempt finds the same one
     attempt: int = 0
-    array: int | None = None  # whose members have the same code
+    # The folder of the array whose code it shares. Another account could guess an id, and put code there.
+    array: Name | None = None
     workdir: str | None = None
     # Checked before the barrier, unless they depend on the cluster spec.
     program: str | None = None

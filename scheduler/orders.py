@@ -135,7 +135,8 @@ def _preparation(attempt: Attempt, replica: Replica, secrets: Mapping[str, str])
             update={"variables": {**environment.variables, **secrets, **known}}
         )
     source = job.resume_from if replica.rank == 0 else None
-    own = {"attempt": attempt.number, "array": job.array_id, "resume_from": source and source.folder}
+    array = job.array.folder if job.array else None
+    own = {"attempt": attempt.number, "array": array, "resume_from": source and source.folder}
     return general.model_copy(update={"environment": environment, **own})
 
 

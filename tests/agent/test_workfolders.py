@@ -160,6 +160,32 @@ def test_unpacking_never_writes_through_a_link_that_the_job_made(users, tmp_path
     assert (contents(outside), (folder / "train.py").exists()) == ({}, True)
 
 
+def test_tidying_never_deletes_through_a_link_that_the_job_made(users):
+    folder = users.enter("a")
+    moved = (folder / "conf").rename(folder.with_name("kept"))
+    (folder / "conf").symlink_to(moved)
+    users.leave("a")
+    assert contents(moved) == {"a.yaml": "lr: 1", "b.yaml": "lr: 2"}
+    assert not (folder / "train.py").exists()
+
+
+def test_a_manifest_cannot_name_a_file_outside_the_folder(tmp_path):
+    hosts = Hosts(tmp_path)
+    job_folder = hosts.enter("a").parent
+    write(job_folder, {"output/a": "", "output/b": ""})
+    names = ("../output/a", str(job_folder / "output/b"))
+    stamps = {name: [(job_folder / "work" / name).stat().st_ino] for name in names}
+    (job_folder / ".work/code.unpacked").write_text(json.dumps(stamps))
+    hosts.leave("a")
+    assert contents(job_folder / "output").keys() == {"a", "b"}
+
+
+def test_other_accounts_cannot_read_an_upload_on_the_store(tmp_path):
+    hosts = Hosts(tmp_path)
+    hosts.enter("a", array="9")
+    assert [copy.parent.stat().st_mode & 0o007 for copy in hosts.jobs.rglob("train.py")] == [0, 0]
+
+
 SAVES = {
     "a checkpoint": ({f"{STEP}/0.pt": "", f"{STEP}.json": ""}, {}),
     "a later run's": ({f"run-2/{STEP}/0.pt": "", f"run-2/{STEP}.json": "", "run-2/.run.json": ""}, {}),
@@ -221,7 +247,7 @@ def test_a_member_takes_over_what_the_last_left_unchanged(tmp_path, monkeypatch,
     hosts, cloned, clone = Hosts(tmp_path), [], copies.clone
     monkeypatch.setattr(copies, "clone", lambda source, to: (cloned.append(to.name), clone(source, to)))
     for member in "123":
-        folder = hosts.enter("a", job=member, array=9, on_store=on_store)
+        folder = hosts.enter("a", job=member, array="9", on_store=on_store)
         assert contents(folder) == UPLOAD
         with (folder / "conf/a.yaml").open("a") as file:
             file.write(member)
@@ -251,7 +277,7 @@ def test_a_member_always_sees_the_upload_with_only_its_own_changes(steps):
         for action, host, job, name in steps:
             folder, is_here = hosts.jobs / job / "work", job in hosts.in_use.get(host, ())
             if not is_here:
-                hosts.enter(host, job, array=9)
+                hosts.enter(host, job, array="9")
             elif action == "leave":
                 hosts.leave(host, job)
             elif action == "idle":

@@ -47,6 +47,13 @@ def test_the_tick_after_its_members_start_shows_an_array_as_started(world):
     assert world.reload(array).state != "queued"
 
 
+def test_no_other_account_can_guess_where_an_arrays_code_will_be(world):
+    array = world.start(array=2)
+    orders = [world.order(world.replicas(member(array, index))[0]) for index in (0, 1)]
+    assert {order.preparation.array for order in orders} == {array.folder}
+    assert not any(array.key[:8] in order.preparation.folder for order in orders)
+
+
 def test_an_array_runs_its_members_in_order_within_its_cap(world):
     array = world.start(
         name="sweep", command=["train", "$(MUSTER_ARRAY_INDEX)"], array={"count": 4, "max_running": 2}

@@ -132,8 +132,17 @@ leave() {
   {
     names <"$manifest" | sort -u | for_each stat -c "$stamp" 2>/dev/null || : # some are gone
     sort -u "$manifest"
-  } | sort | uniq -d | names | for_each rm -f
+  } | sort | uniq -d | names | not_behind_links | for_each rm -f
   rm "$manifest" "$unfinished"
+}
+
+# A job may have moved a folder away and left a link. Moving a folder changes no stamp in it.
+not_behind_links() {
+  while IFS= read -r name; do
+    above=$name
+    while [ "${above%/*}" != "$above" ] && [ ! -L "${above%/*}" ]; do above=${above%/*}; done
+    [ "$above" != . ] || printf '%s\n' "$name"
+  done
 }
 
 inherit() {

@@ -108,7 +108,7 @@ def move_in(fresh: Path, directory: Path, deleted: Collection[str]) -> Iterator[
 def take_out(directory: Path, name: str, manifest: Manifest, heir: Path | None) -> None:
     """Removes a file if it is still as it was unpacked, with the folders that this empties."""
     path = directory / name
-    if not is_copy(directory, name, manifest):
+    if not (_is_within(directory, name) and is_copy(directory, name, manifest)):
         return
     if stat.S_ISDIR(mode := path.lstat().st_mode):
         path.rmdir()
@@ -140,6 +140,14 @@ def read_manifest(path: Path) -> Manifest:
         entries = json.loads(read_untrusted(path, MAX_MANIFEST_BYTES)).items()
         return {name: stamp for name, stamp in entries if isinstance(stamp, list) and "\0" not in name}
     return {}
+
+
+def _is_within(directory: Path, name: str) -> bool:
+    """A job may have moved a folder away and left a link. Moving a folder changes no stamp in it."""
+    path = Path(name)
+    if path.is_absolute() or ".." in path.parts:
+        return False
+    return not any((directory / parent).is_symlink() for parent in path.parents)
 
 
 def _stamp(status: os.stat_result) -> list[int]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from muster.agent.accounts import Account, acting_as
 from muster.agent.drivers.process.inheritance import copy_newer, written_in
-from muster.agent.drivers.process.workfolders import LocalFolder, SharedFolder
+from muster.agent.drivers.process.workfolders import SHARED_MODE, LocalFolder, SharedFolder
 from muster.errors import MusterError, UnreachableError
 
 # When its folder was last copied.
@@ -45,7 +45,7 @@ class Upgrade:
             with acting_as(account):
                 if not job_folder.is_dir():  # it ran here with another store
                     return
-                (shared := SharedFolder(job_folder, account).directory).mkdir(exist_ok=True)
+                (shared := SharedFolder(job_folder, account).directory).mkdir(SHARED_MODE, exist_ok=True)
                 if shared.is_symlink():  # a container could lead the agent anywhere
                     return
                 changed = (each for each in written if os.lstat(local / each).st_ctime_ns >= since)

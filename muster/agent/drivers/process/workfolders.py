@@ -26,6 +26,8 @@ from muster.agent.drivers.process.turns import Turn
 from muster.files import read_untrusted, write_atomically
 
 UNPACKED = ".unpacked"
+# An upload may hold secrets, such as a .env file, and other accounts can reach the store.
+SHARED_MODE = 0o770
 # Makes a new folder that holds the upload.
 Supply = Callable[[Path], None]
 
@@ -144,9 +146,10 @@ class SharedFolder(WorkFolder):
     def entered(self, attempt: int, mode: int) -> Iterator[None]:
         """Holds the turn. From now until this host leaves, no other tidies the folder."""
         with acting_as(self.account):
-            for path in (self.directory.parent, self.directory, self.records, self._hosts, self.setup_turn):
-                path.mkdir(mode, parents=True, exist_ok=True)
-                if path.is_symlink() and path != self.directory.parent:  # it may be mounted in a container
+            self.directory.parent.mkdir(mode, parents=True, exist_ok=True)
+            for path in (self.directory, self.records, self._hosts, self.setup_turn):
+                path.mkdir(mode & SHARED_MODE if path == self.directory else mode, exist_ok=True)
+                if path.is_symlink():  # it may be mounted in a container
                     raise JobFaultError(f"{path} is a link, and must be a folder")
         with Turn(self.records / "turn", self.account) as self._turn:
             with acting_as(self.account):
