@@ -71,5 +71,6 @@ def undisturbed(case, variables, folder):
     for script in SCRIPTS.glob("*.py"):
         (folder / script.name).write_text(script.read_text())
     # What Muster tells the frameworks of a job with several replicas and no GPUs.
-    variables = variables | {"PL_TRAINER_NUM_NODES": str(case.size), "ACCELERATE_USE_CPU": "true"}
+    sizes = dict.fromkeys(["PL_TRAINER_NUM_NODES", "PL_OWNTRAINER_NUM_NODES"], str(case.size))
+    variables = variables | sizes | {"ACCELERATE_USE_CPU": "true"}
     return story(outputs_by_hand(["python", *case.command[1:]], case.size, variables, folder))

@@ -47,6 +47,7 @@ LIGHTNING = """
         raise
     finally:
         say("finally")
+        log.close()
 """
 
 

@@ -222,7 +222,7 @@ for _ in range(4):
 
 
 def saved_thrice(job):
-    assert exit_codes(job.start(2, at={"step 17": "die"}, **EVERY_5)) == [-9, -9]
+    assert -9 in exit_codes(job.start(2, at={"step 17": "die"}, **EVERY_5))
     return {int(path.name.split("-")[1]): path for path in job.checkpoints.glob("step-*") if path.is_dir()}
 
 

@@ -22,6 +22,7 @@ best = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_
 arguments = TrainingArguments(
     "out",
     per_device_train_batch_size=settings.batch,
+    per_device_eval_batch_size=2,
     gradient_accumulation_steps=settings.accumulation,
     dataloader_drop_last=settings.drop_last,
     dataloader_num_workers=settings.workers,
