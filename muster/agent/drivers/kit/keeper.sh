@@ -74,6 +74,7 @@ command_pid() {
 relay() {
   for file in "$reports/keeper.json" "$reports"/[0-9]*.json; do
     [ -f "$file" ] || continue
+    [ "${file##*/}" != keeper.json ] || [ -e "$reports/.testified" ] || continue # it has nothing to say
     read -r report <"$file"
     printf '\036muster-report %s\n' "$report"
   done
@@ -143,6 +144,7 @@ testify() {
   [ ! -e "$reports/.wrote" ] || wrote=true
   [ ! -s "$noticed/saved" ] || read -r saved <"$noticed/saved"
   [ ! -e "$noticed/launcher" ] && [ ! -e "$noticed/unfinished" ] || cut_short=true
+  [ "$catches $wrote $saved $cut_short" = "false false null false" ] || : >"$reports/.testified"
   evidence="\"catches_notice\": $catches, \"wrote_checkpoint\": $wrote, \"saved_on_notice\": $saved"
   echo "{\"evidence\": {$evidence}, \"cut_short\": $cut_short}" >"$reports/.draft-$$"
   mv "$reports/.draft-$$" "$reports/keeper.json"
