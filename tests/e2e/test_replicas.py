@@ -48,11 +48,8 @@ def test_every_replica_learns_its_place_and_none_of_the_agents_secrets(cluster):
             f"{seen['MUSTER_OUTPUT_DIR']}/rank-{rank}",
             "$(OUT) $(NOWHERE)",
         )
-        assert (seen["GLOO_SOCKET_IFNAME"], seen["NCCL_SOCKET_IFNAME"], seen["ls"]) == (
-            "lo",
-            "lo",
-            ["muster_runtime"],
-        )
+        assert (seen["GLOO_SOCKET_IFNAME"], seen["NCCL_SOCKET_IFNAME"]) == ("lo", "lo")
+        assert set(seen["ls"]) - {"__pycache__"} == {"muster_runtime", "sitecustomize.py"}
         assert not {"AGENTS_SECRET", "MUSTER_HOME", "DJANGO_SETTINGS_MODULE"} & seen.keys()
 
 

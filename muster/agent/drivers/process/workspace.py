@@ -120,7 +120,7 @@ class Workspace:
     def _folder(self, name: str, account: Account | None, *, on_store: bool) -> LocalFolder | SharedFolder:
         if not on_store:
             return LocalFolder(self._work / name, account)
-        (self._work / (name + ON_STORE)).touch()
+        (self._work / (name + ON_STORE)).touch(0o600)
         return SharedFolder(self._jobs / name, account, self._host)
 
     def _inherit(self, preparation: Preparation, account: Account | None, *, with_work: bool) -> None:
