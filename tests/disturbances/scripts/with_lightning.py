@@ -1,7 +1,7 @@
 import lightning
 import torch
 from common import TRAIN, VALIDATION, Net, Stream, say_weights, settings
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
+from torch.utils.data import DataLoader
 
 
 class Model(lightning.LightningModule):
@@ -32,7 +32,7 @@ class OwnTrainer(lightning.Trainer):
 
 lightning.seed_everything(0)
 if settings.trainer == "own loader":
-    loader = DataLoader(TRAIN, batch_sampler=BatchSampler(SequentialSampler(TRAIN), settings.batch, False))
+    loader = DataLoader(TRAIN, settings.batch, sampler=range(len(TRAIN))[::-1])
 else:
     loader = DataLoader(
         Stream() if settings.stream else TRAIN,

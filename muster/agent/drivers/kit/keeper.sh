@@ -42,7 +42,7 @@ attend() {
   top=$(command_pid) signal=${1#SIG}
   : >"$reports/.started"
   printf '%s\n' "$MUSTER_CHECKPOINT_DIR" "$MUSTER_OUTPUT_DIR" "$PWD" >"$reports/.folders"
-  gather_evidence &
+  (gather_evidence &) # in BusyBox, a child's exit would interrupt the wait below
   # A trainer that is about to exit for a restart writes its exit code here.
   mkfifo "$reports/.leaving" && read -r code <"$reports/.leaving" || return
   echo "$code" >"$reports/.asked"
