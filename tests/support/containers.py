@@ -44,9 +44,8 @@ def await_steps(cluster, job, attempt):
 
 
 def notice_passed_the_shell(cluster, job, attempt):
-    """One rank's trap is enough: an evicted pod's last lines may be deleted before they are read."""
     logs = cluster.logs(job, attempt=attempt)
-    return "tidied" in logs and "went on" not in logs
+    return logs.count("exits to restart") == logs.count("tidied") > 0 and "went on" not in logs
 
 
 def finish(cluster, job):
